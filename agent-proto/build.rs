@@ -1,0 +1,8 @@
+//! Generates the API's Rust code. protox stands in for `protoc`, so nobody has to install that.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let descriptors = protox::compile(["agent.proto"], ["proto"])?;
+    tonic_prost_build::configure().build_transport(false).compile_fds(descriptors)?;
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! The HTTP server behind the agent's and the shim's metrics.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+/// Together these keep the network from using up the descriptors and memory that volumes need.
+const MOST_CONNECTIONS: usize = 32;
+const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
+const LARGEST_REQUEST: usize = 16 << 10;
+
+pub enum Page {
+    /// In Prometheus's text format.
+    Metrics(String),
+    Healthy,
+    /// Says why.
+    Unavailable(String),
+    /// Says what there is instead.
+    NotFound(&'static str),
+}
+
+/// Answers each GET or HEAD with the page at its path, for ever.
+pub async fn serve<F>(listener: TcpListener, page: impl Fn(String) -> F + Send + Sync + 'static)
+where
+    F: Future<Output = Page> + Send + 'static,
+{
+    let (page, slots) = (Arc::new(page), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
+    while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Such as no free descriptor, which would otherwise make this loop spin.
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let page = Arc::clone(&page);
+        let service = service_fn(move |request: Request<_>| {
+            let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
+            answer(is_read.then(|| page(request.uri().path().to_owned())))
+        });
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(LARGEST_REQUEST)
+            .serve_connection(TokioIo::new(stream), service);
+        tokio::spawn(async { drop((timeout(LONGEST_CONNECTION, connection).await, slot)) });
+    }
+}
+
+async fn answer(page: Option<impl Future<Output = Page>>) -> Result<Response<String>, Infallible> {
+    let mut content_type = "text/plain; charset=utf-8";
+    let (status, body) = match page {
+        None => (StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n".to_owned()),
+        Some(page) => match page.await {
+            Page::Metrics(text) => {
+                content_type = "text/plain; version=0.0.4; charset=utf-8";
+                (StatusCode::OK, text)
+            }
+            Page::Healthy => (StatusCode::OK, "ok\n".to_owned()),
+            Page::Unavailable(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
+            Page::NotFound(instead) => (StatusCode::NOT_FOUND, format!("{instead}\n")),
+        },
+    };
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    Ok(response)
+}

@@ -1,0 +1,128 @@
+//! Sizes as people type and read them.
+
+use std::fmt;
+
+const PREFIXES: &str = "KMGTPE";
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0:?} is not a size; write a number and a unit, such as 512M, 1.5G, 10Gi or 10GiB")]
+    Malformed(String),
+    #[error("{0:?} is too large; a size must be under 8 EiB")]
+    TooLarge(String),
+}
+
+/// Reads a size, in either letter case. As in coreutils, `10G`, `10Gi` and `10GiB` are powers of
+/// 1024, `10GB` is a power of 1000, and a bare number is bytes. Fractions round up to a byte.
+pub fn parse(text: &str) -> Result<u64, Error> {
+    let malformed = || Error::Malformed(text.to_owned());
+    let too_large = || Error::TooLarge(text.to_owned());
+
+    let trimmed = text.trim();
+    let unit_at = trimmed.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(trimmed.len());
+    let (number, unit) = trimmed.split_at(unit_at);
+    let unit = unit_bytes(&unit.trim_start().to_ascii_uppercase()).ok_or_else(malformed)?;
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits = format!("{whole}{fraction}");
+    if digits.is_empty() || fraction.contains('.') || (unit == 1 && !fraction.is_empty()) {
+        return Err(malformed());
+    }
+    let scale = 10u128.checked_pow(fraction.len() as u32).ok_or_else(malformed)?;
+    let scaled = digits.parse::<u128>().ok().and_then(|n| n.checked_mul(unit));
+    let bytes = scaled.ok_or_else(too_large)?.div_ceil(scale);
+    i64::try_from(bytes).map(i64::unsigned_abs).map_err(|_| too_large())
+}
+
+fn unit_bytes(unit: &str) -> Option<u128> {
+    if matches!(unit, "" | "B") {
+        return Some(1);
+    }
+    let (prefix, rest) = unit.split_at_checked(1)?;
+    let power = PREFIXES.find(prefix)? as u32 + 1;
+    match rest {
+        "" | "I" | "IB" => Some(1024u128.pow(power)),
+        "B" => Some(1000u128.pow(power)),
+        _ => None,
+    }
+}
+
+/// Shows a number of bytes as `512 B`, `300 MiB` or `1.5 GiB`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size(pub u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = (self.0.max(1).ilog2() / 10) as usize;
+        if power == 0 {
+            return f.pad(&format!("{} B", self.0));
+        }
+        let unit = 1u64 << (10 * power);
+        let decimals = usize::from(!self.0.is_multiple_of(unit));
+        let value = self.0 as f64 / unit as f64;
+        f.pad(&format!("{value:.decimals$} {}iB", &PREFIXES[power - 1..power]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        for text in ["10G", "10Gi", "10GiB", "10g", "10gib", " 10 GiB\r\n", "10240M", "10.0G"] {
+            assert_eq!(parse(text), Ok(10 << 30), "{text}");
+        }
+        assert_eq!(parse("10GB"), Ok(10_000_000_000));
+        assert_eq!(parse("1.5k"), Ok(1536));
+        assert_eq!(parse(".5M"), Ok(512 << 10));
+        assert_eq!(parse("0.1K"), Ok(103));
+        assert_eq!(parse("4096"), Ok(4096));
+    }
+
+    #[test]
+    fn anything_else_is_refused() {
+        for text in ["", "G", ".", "-1G", "1,5G", "1.2.3G", "1.5", "10X", "10Gx", "1é", "1e3"] {
+            assert_eq!(parse(text), Err(Error::Malformed(text.into())));
+        }
+        for text in ["8E", "999999999999999999999999999999999999999999G"] {
+            assert_eq!(parse(text), Err(Error::TooLarge(text.into())));
+        }
+    }
+
+    #[test]
+    fn sizes_are_shown_in_binary_units() {
+        let cases =
+            [(0, "0 B"), (300 << 20, "300 MiB"), (3 << 29, "1.5 GiB"), (u64::MAX, "16.0 EiB")];
+        for (bytes, text) in cases {
+            assert_eq!(Size(bytes).to_string(), text);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_size_that_is_shown_is_read_back_to_within_its_rounding(bits: u64, shift in 2..64) {
+            let bytes = bits >> shift;
+            let read = parse(&Size(bytes).to_string()).unwrap();
+            prop_assert!(read.abs_diff(bytes) <= bytes / 20, "{bytes} came back as {read}");
+        }
+
+        #[test]
+        fn any_text_is_a_size_under_8_eib_or_an_error_that_quotes_it(
+            text in "[0-9]{0,45}[.]?[0-9]{0,45} ?[kMGTPEßé]?i?B?",
+        ) {
+            match parse(&text) {
+                Ok(bytes) => prop_assert!(bytes < 1 << 63),
+                Err(error) => prop_assert!(error.to_string().contains(&text)),
+            }
+        }
+    }
+}

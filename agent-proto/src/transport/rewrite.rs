@@ -1,0 +1,197 @@
+//! Rewrites the `:authority` in the bytes that an HTTP/2 client sends.
+//!
+//! HPACK lets a header block refer to earlier ones, so one value cannot be patched in place. Every
+//! block is decoded, and sent on as plain literals that refer to nothing. Other frames pass as they
+//! are; flow control counts only DATA, so it is undisturbed.
+
+use std::io::{self, ErrorKind};
+use std::mem;
+
+use loona_hpack::Decoder;
+use loona_hpack::encoder::encode_integer;
+
+use super::huffman;
+
+const PREFACE_BYTES: usize = 24;
+const HEAD_BYTES: usize = 9;
+const PRIORITY_BYTES: usize = 5;
+/// The protocol's defaults, which our servers do not raise.
+const MAX_FRAME_BYTES: usize = 16 << 10;
+const MAX_TABLE_BYTES: usize = 4096;
+/// For a block as it arrives, frame heads included, and again once decoded. It is above h2's own
+/// limit, so that merely large metadata fails one call rather than the connection.
+const MAX_BLOCK_BYTES: usize = 32 << 10;
+
+const HEADERS: u8 = 0x1;
+const CONTINUATION: u8 = 0x9;
+
+const END_STREAM: u8 = 0x1;
+const END_HEADERS: u8 = 0x4;
+const PADDED: u8 = 0x8;
+const PRIORITY: u8 = 0x20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Head {
+    length: usize,
+    kind: u8,
+    flags: u8,
+    stream: u32,
+}
+
+impl Head {
+    fn parse(&[l0, l1, l2, kind, flags, s0, s1, s2, s3]: &[u8; HEAD_BYTES]) -> Self {
+        let length = u32::from_be_bytes([0, l0, l1, l2]) as usize;
+        Self { length, kind, flags, stream: u32::from_be_bytes([s0 & 0x7f, s1, s2, s3]) }
+    }
+
+    fn write(self, out: &mut Vec<u8>) {
+        out.extend(&(self.length as u32).to_be_bytes()[1..]);
+        out.extend([self.kind, self.flags]);
+        out.extend(self.stream.to_be_bytes());
+    }
+}
+
+/// A header block whose last frame has not come yet.
+struct Block {
+    first: Head,
+    priority: Vec<u8>,
+    encoded: Vec<u8>,
+    wire_bytes: usize,
+}
+
+impl Block {
+    fn open(first: Head, mut payload: &[u8]) -> io::Result<Self> {
+        let too_short = || refused("a HEADERS frame is too short for its padding or priority");
+        if first.flags & PADDED != 0 {
+            let (&padding, rest) = payload.split_first().ok_or_else(too_short)?;
+            payload = &rest[..rest.len().checked_sub(padding.into()).ok_or_else(too_short)?];
+        }
+        let priority = if first.flags & PRIORITY != 0 { PRIORITY_BYTES } else { 0 };
+        let (priority, encoded) = payload.split_at_checked(priority).ok_or_else(too_short)?;
+        Ok(Self { first, priority: priority.to_vec(), encoded: encoded.to_vec(), wire_bytes: 0 })
+    }
+}
+
+pub struct Rewriter {
+    decoder: Decoder<'static>,
+    /// Bytes still to be passed on as they are.
+    passing: usize,
+    /// The start of a frame: its head, and for part of a header block its payload too.
+    frame: Vec<u8>,
+    block: Option<Block>,
+}
+
+impl Rewriter {
+    pub fn new() -> Self {
+        let mut decoder = Decoder::new();
+        decoder.set_max_allowed_table_size(MAX_TABLE_BYTES);
+        Self { decoder, passing: PREFACE_BYTES, frame: Vec::new(), block: None }
+    }
+
+    /// Takes some of `input`, never past the end of a frame, and says how much. An error ends the
+    /// connection.
+    pub fn step(&mut self, input: &[u8], out: &mut Vec<u8>) -> io::Result<usize> {
+        if self.passing > 0 {
+            let used = self.passing.min(input.len());
+            out.extend(&input[..used]);
+            self.passing -= used;
+            return Ok(used);
+        }
+        let wanted = HEAD_BYTES + self.head().map_or(0, |head| head.length);
+        let used = (wanted - self.frame.len()).min(input.len());
+        self.frame.extend(&input[..used]);
+        let Some(head) = self.head() else { return Ok(used) };
+
+        let open_stream = self.block.as_ref().map(|block| block.first.stream);
+        if open_stream != (head.kind == CONTINUATION).then_some(head.stream) {
+            return Err(refused("a header block's frames are out of order"));
+        }
+        if !matches!(head.kind, HEADERS | CONTINUATION) {
+            out.append(&mut self.frame);
+            self.passing = head.length;
+        } else if head.length > MAX_FRAME_BYTES {
+            return Err(refused("a frame is larger than the server allows"));
+        } else if self.frame.len() == HEAD_BYTES + head.length {
+            let frame = mem::take(&mut self.frame);
+            self.collect(head, &frame[HEAD_BYTES..], out)?;
+        }
+        Ok(used)
+    }
+
+    fn head(&self) -> Option<Head> {
+        self.frame.first_chunk().map(Head::parse)
+    }
+
+    fn collect(&mut self, head: Head, payload: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+        let mut block = match self.block.take() {
+            None => Block::open(head, payload)?,
+            Some(mut block) => {
+                block.encoded.extend(payload);
+                block
+            }
+        };
+        // Counting the heads also ends a flood of empty frames.
+        block.wire_bytes += HEAD_BYTES + payload.len();
+        if block.wire_bytes > MAX_BLOCK_BYTES {
+            return Err(too_large());
+        }
+        if head.flags & END_HEADERS == 0 {
+            self.block = Some(block);
+        } else {
+            let payload = [block.priority, self.literals_of(&block.encoded)?].concat();
+            write_block(block.first, &payload, out);
+        }
+        Ok(())
+    }
+
+    fn literals_of(&mut self, encoded: &[u8]) -> io::Result<Vec<u8>> {
+        let malformed = || refused("a header block cannot be decoded");
+        let (plain, mut literals) = (huffman::expand(encoded).ok_or_else(malformed)?, Vec::new());
+        let decoded = self.decoder.decode_with_cb(&plain, |name, value| {
+            // One byte can stand for a whole table entry, so stop growing at the limit.
+            if literals.len() <= MAX_BLOCK_BYTES {
+                let value = if *name == *b":authority" { b"localhost" } else { &*value };
+                write_literal(&name, value, &mut literals);
+            }
+        });
+        decoded.map_err(|error| refused(&format!("a header block cannot be decoded: {error}")))?;
+        if literals.len() > MAX_BLOCK_BYTES { Err(too_large()) } else { Ok(literals) }
+    }
+}
+
+/// RFC 7541, 6.2.2: without indexing, with a new name, and with no Huffman coding.
+fn write_literal(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
+    out.push(0);
+    for text in [name, value] {
+        out.extend(encode_integer(text.len(), 7));
+        out.extend(text);
+    }
+}
+
+fn write_block(first: Head, mut payload: &[u8], out: &mut Vec<u8>) {
+    let (mut kind, mut flags) = (HEADERS, first.flags & (END_STREAM | PRIORITY));
+    loop {
+        let (part, rest) = payload.split_at(payload.len().min(MAX_FRAME_BYTES));
+        if rest.is_empty() {
+            flags |= END_HEADERS;
+        }
+        Head { length: part.len(), kind, flags, stream: first.stream }.write(out);
+        out.extend(part);
+        if rest.is_empty() {
+            return;
+        }
+        (kind, flags, payload) = (CONTINUATION, 0, rest);
+    }
+}
+
+fn too_large() -> io::Error {
+    refused("a request's headers are over 32 KiB")
+}
+
+fn refused(reason: &str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, reason)
+}
+
+#[cfg(test)]
+#[path = "rewrite_tests.rs"]
+mod tests;
