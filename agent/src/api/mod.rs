@@ -1,0 +1,43 @@
+//! The gRPC API: who may call, what a valid request is, and what each error is called.
+
+mod call;
+mod peer;
+mod reply;
+mod request;
+mod service;
+mod status;
+
+use std::sync::Arc;
+
+use blockagent_proto::v1::agent_server::AgentServer;
+use tokio::net::UnixListener;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Server;
+
+use self::peer::Gate;
+use crate::config::Config;
+use crate::metrics::Metrics;
+use crate::volume::Volumes;
+
+const LARGEST_REQUEST: usize = 64 << 10;
+
+#[derive(Clone)]
+pub struct Api {
+    pub config: Arc<Config>,
+    pub volumes: Arc<Volumes>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Api {
+    pub async fn serve(self, listener: UnixListener) -> Result<(), tonic::transport::Error> {
+        let gate = Arc::new(Gate::new(&self.config.allowed_uids));
+        let connections = gate.accept(listener);
+        let server = AgentServer::new(self).max_decoding_message_size(LARGEST_REQUEST);
+        // The interceptor runs before a request's body is read.
+        let server = InterceptedService::new(server, move |request| gate.admit(request));
+        Server::builder()
+            .max_concurrent_streams(2048)
+            .serve_with_incoming(server, connections)
+            .await
+    }
+}

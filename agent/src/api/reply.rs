@@ -1,0 +1,196 @@
+//! Turns the agent's own types into the API's.
+
+use std::path::Path;
+
+use blockagent_proto::v1 as api;
+
+use crate::device::{DiskKind, Listing, Node};
+use crate::doctor::{Check, Finding};
+use crate::filesystem::{Filesystem, Usage};
+use crate::id::{Kind, VolumeId};
+use crate::pool::{Entry, ObjectName, Purpose};
+use crate::volume::queue::Running;
+use crate::volume::{Problem, Report, Staged};
+
+pub fn volume(report: &Report) -> api::Volume {
+    let record = report.entry.as_ref().map(|entry| &entry.record);
+    let as_staged = |staged: &Staged| {
+        staged.filesystem.map_or(Purpose::Block, |it| Purpose::Filesystem(Some(it)))
+    };
+    api::Volume {
+        id: report.id.as_str().into(),
+        kind: kind(Some(report.id.kind())),
+        name: record.map(|record| record.name.clone()).unwrap_or_default(),
+        size_bytes: report.size,
+        access: report.staged.as_ref().map(as_staged).or(record.map(|it| it.purpose)).map(access),
+        staging: report.staged.as_ref().map(|staged| staging(staged, report)),
+        problems: report.problems.iter().map(problem).collect(),
+        pool: report.entry.as_ref().map(pool_volume),
+    }
+}
+
+pub fn snapshot(report: &Report) -> api::Snapshot {
+    let (id, problems) = (report.id.as_str().into(), report.problems.iter().map(problem).collect());
+    let Some(Entry { record, allocated, .. }) = &report.entry else {
+        return api::Snapshot { id, problems, ..api::Snapshot::default() };
+    };
+    api::Snapshot {
+        id,
+        name: record.name.clone(),
+        source_volume_id: text(record.source.as_ref()),
+        size_bytes: record.size_bytes,
+        allocated_bytes: *allocated,
+        created_unix_seconds: record.created_unix_seconds.cast_signed(),
+        access: Some(access(record.purpose)),
+        problems,
+    }
+}
+
+pub fn device(listing: Listing, staged: &[Staged]) -> api::Device {
+    let node = listing.node.as_ref();
+    let is_staged =
+        |node: &Node| staged.iter().any(|it| it.disk == node.number && it.node().is_some());
+    let kind = match listing.identity.kind {
+        DiskKind::Ebs => api::DeviceKind::Ebs,
+        DiskKind::InstanceStore => api::DeviceKind::InstanceStore,
+        DiskKind::Nvme => api::DeviceKind::Nvme,
+        DiskKind::Virtio => api::DeviceKind::Virtio,
+        DiskKind::Scsi => api::DeviceKind::Scsi,
+        DiskKind::Other => api::DeviceKind::Unspecified,
+    };
+    api::Device {
+        id: text(listing.id.as_ref()),
+        kind: kind.into(),
+        path: node.map(Node::to_string).unwrap_or_default(),
+        size_bytes: node.map_or(0, Node::size),
+        model: listing.identity.model,
+        serial: listing.identity.serial,
+        attach_name: listing.attach_name.unwrap_or_default(),
+        linked: listing.linked,
+        ineligible: listing.ineligible.unwrap_or_default(),
+        staged: node.is_some_and(is_staged),
+        read_only: node.is_some_and(Node::is_read_only),
+        partitions: node
+            .iter()
+            .flat_map(|it| it.partitions())
+            .map(|it| it.partition_number())
+            .collect(),
+    }
+}
+
+pub fn check(check: Check) -> api::Check {
+    let severity = match check.finding {
+        Finding::Passed => api::Severity::Unspecified,
+        Finding::Warning => api::Severity::Warning,
+        Finding::Error | Finding::Fatal => api::Severity::Error,
+    };
+    api::Check {
+        name: check.name,
+        severity: severity.into(),
+        message: check.message,
+        fix: check.fix,
+        affects: kind(check.affects),
+        fatal: check.finding == Finding::Fatal,
+    }
+}
+
+pub fn operation(running: &Running) -> api::Operation {
+    let (done_bytes, total_bytes) = running.progress.get();
+    api::Operation {
+        name: running.job.operation.into(),
+        id: running.job.id.as_str().into(),
+        subject_name: running.job.name.clone(),
+        running_seconds: running.started.elapsed().as_secs_f64(),
+        done_bytes,
+        total_bytes,
+    }
+}
+
+pub fn path(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}
+
+fn text(id: Option<&VolumeId>) -> String {
+    id.map_or("", VolumeId::as_str).into()
+}
+
+fn kind(kind: Option<Kind>) -> i32 {
+    let kind = match kind {
+        None => api::VolumeKind::Unspecified,
+        Some(Kind::Disk) => api::VolumeKind::Disk,
+        Some(Kind::Pool | Kind::Snapshot) => api::VolumeKind::Pool,
+    };
+    kind.into()
+}
+
+fn access(purpose: Purpose) -> api::Access {
+    let filesystem = match purpose.filesystem() {
+        None => api::Filesystem::Unspecified,
+        Some(Filesystem::Ext4) => api::Filesystem::Ext4,
+        Some(Filesystem::Ext3) => api::Filesystem::Ext3,
+        Some(Filesystem::Xfs) => api::Filesystem::Xfs,
+    };
+    let r#type = match purpose {
+        Purpose::Block => api::access::Type::Block(api::BlockAccess {}),
+        Purpose::Filesystem(_) => api::access::Type::Filesystem(api::FilesystemAccess {
+            filesystem: filesystem.into(),
+            mount_options: Vec::new(),
+        }),
+    };
+    api::Access { r#type: Some(r#type) }
+}
+
+fn pool_volume(entry: &Entry) -> api::PoolVolume {
+    let record = &entry.record;
+    let from = |id: &VolumeId| match id.kind() {
+        Kind::Snapshot => api::source::From::SnapshotId(id.as_str().into()),
+        _ => api::source::From::VolumeId(id.as_str().into()),
+    };
+    api::PoolVolume {
+        allocated_bytes: entry.allocated,
+        preallocated: record.preallocated,
+        sector_size: record.sector_size,
+        source: record.source.as_ref().map(|id| api::Source { from: Some(from(id)) }),
+        claim: record.claim.clone().map(object_name),
+        created_unix_seconds: record.created_unix_seconds.cast_signed(),
+        pending_size_bytes: record.pending_size_bytes.unwrap_or(0),
+    }
+}
+
+fn staging(staged: &Staged, report: &Report) -> api::Staging {
+    let publications = staged.publications.iter().map(|(target, publication)| api::Publication {
+        path: path(target),
+        read_only: publication.read_only,
+        pod: publication.pod.clone().map(object_name),
+    });
+    api::Staging {
+        path: staged.path.as_deref().map(path).unwrap_or_default(),
+        device: path(&staged.device_path()),
+        read_only: staged.read_only,
+        direct_io: report.reading.as_ref().is_some_and(|it| it.direct_io),
+        publications: publications.collect(),
+        usage: report.usage.map(usage),
+        partition: staged.partition,
+    }
+}
+
+fn usage(usage: Usage) -> api::Usage {
+    api::Usage {
+        total_bytes: usage.total_bytes,
+        used_bytes: usage.used_bytes,
+        available_bytes: usage.available_bytes,
+        total_inodes: usage.total_inodes,
+        used_inodes: usage.used_inodes(),
+        available_inodes: usage.available_inodes,
+    }
+}
+
+fn problem(problem: &Problem) -> api::Problem {
+    let severity = if problem.is_error() { api::Severity::Error } else { api::Severity::Warning };
+    let (reason, message) = (problem.reason.name().into(), problem.message.clone());
+    api::Problem { severity: severity.into(), reason, message }
+}
+
+fn object_name(ObjectName { namespace, name }: ObjectName) -> api::ObjectName {
+    api::ObjectName { namespace, name }
+}

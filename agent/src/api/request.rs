@@ -1,0 +1,237 @@
+//! Checks requests, and turns them into the agent's own types.
+
+use std::path::PathBuf;
+
+use blockagent_proto::v1 as api;
+use tonic::Status;
+
+use super::status;
+use crate::filesystem::{Filesystem, FormatOptions};
+use crate::id::{Kind, VolumeId};
+use crate::mount::MountOptions;
+use crate::pool::{ObjectName, Purpose};
+use crate::volume::Error;
+use crate::volume::request::{Create, Expand, Mount, Publish, SizeRange, Stage};
+
+const LONGEST_ID: usize = 128;
+const LONGEST_OBJECT_NAME: usize = 253;
+
+fn invalid(field: &str, problem: impl std::fmt::Display) -> Status {
+    Status::invalid_argument(format!("{field} {problem}."))
+}
+
+pub fn text(field: &str, text: &str) -> Result<String, Status> {
+    match text.len() {
+        0 => Err(invalid(field, "is empty. Give one")),
+        1..=LONGEST_ID => Ok(text.into()),
+        len => Err(invalid(field, format_args!("has {len} bytes. Shorten it to {LONGEST_ID}"))),
+    }
+}
+
+pub fn id(field: &str, id: &str) -> Result<VolumeId, Status> {
+    text(field, id).map(VolumeId::new)
+}
+
+pub fn kind(field: &str, kind: i32) -> Result<Option<Kind>, Status> {
+    match api::VolumeKind::try_from(kind) {
+        Ok(api::VolumeKind::Unspecified) => Ok(None),
+        Ok(api::VolumeKind::Pool) => Ok(Some(Kind::Pool)),
+        Ok(api::VolumeKind::Disk) => Ok(Some(Kind::Disk)),
+        Err(_) => {
+            Err(invalid(field, format_args!("is {kind}, which is unknown. Upgrade the agent")))
+        }
+    }
+}
+
+/// The id, and whether a volume of the kind asked for could have it.
+pub fn reference(volume: Option<&api::VolumeRef>) -> Result<(VolumeId, bool), Status> {
+    let volume = volume.ok_or_else(|| invalid("volume", "is missing. Give its id"))?;
+    let (id, wanted) = (id("volume.id", &volume.id)?, kind("volume.kind", volume.kind)?);
+    let is_possible = id.kind() != Kind::Snapshot && wanted.is_none_or(|kind| kind == id.kind());
+    Ok((id, is_possible))
+}
+
+pub fn volume(volume: Option<&api::VolumeRef>) -> Result<VolumeId, Status> {
+    match reference(volume)? {
+        (id, true) => Ok(id),
+        (id, false) => Err(status::of(&id, &Error::NoSuchVolume)),
+    }
+}
+
+pub fn optional_path(path: &str) -> Option<PathBuf> {
+    (!path.is_empty()).then(|| path.into())
+}
+
+pub fn path(field: &str, path: &str) -> Result<PathBuf, Status> {
+    optional_path(path).ok_or_else(|| invalid(field, "is empty. Give an absolute path"))
+}
+
+pub fn partition(id: &VolumeId, partition: u32) -> Result<u32, Status> {
+    match id.kind() == Kind::Disk || partition == 0 {
+        true => Ok(partition),
+        false => Err(invalid("partition", "is for disks only. Leave it out")),
+    }
+}
+
+pub fn stage(request: &api::StageVolumeRequest) -> Result<Stage, Status> {
+    let mount = match request.access.as_ref().and_then(|access| access.r#type.as_ref()) {
+        None => return Err(invalid("access", "is missing. Choose block or filesystem")),
+        Some(api::access::Type::Block(_)) => None,
+        Some(api::access::Type::Filesystem(access)) => Some(Mount {
+            filesystem: filesystem(access)?,
+            options: mount_options(access)?,
+            format: format_options(request.format.unwrap_or_default()),
+        }),
+    };
+    let path = match mount {
+        Some(_) => Some(path("staging_path", &request.staging_path)?),
+        None => optional_path(&request.staging_path),
+    };
+    let id = volume(request.volume.as_ref())?;
+    if request.multi_node && (mount.is_some() || id.kind() != Kind::Disk) {
+        return Err(invalid(
+            "multi_node",
+            "is for raw block on disks only. Use a single-node access mode",
+        ));
+    }
+    Ok(Stage {
+        path,
+        read_only: request.read_only || mount.as_ref().is_some_and(|mount| mount.options.read_only),
+        mount,
+
+        partition: partition(&id, request.partition)?,
+        id,
+    })
+}
+
+pub fn publish(request: &api::PublishVolumeRequest) -> Result<Publish, Status> {
+    let missing = || invalid("stage", "is missing. Repeat the stage request in it");
+    Ok(Publish {
+        target: path("target_path", &request.target_path)?,
+        stage: stage(request.stage.as_ref().ok_or_else(missing)?)?,
+        read_only: request.read_only,
+        exclusive: request.exclusive,
+        pod: object_name("pod", request.pod.as_ref())?,
+    })
+}
+
+pub fn expand(request: &api::ExpandVolumeRequest) -> Result<Expand, Status> {
+    Ok(Expand {
+        size: size_range(request.size)?,
+        id: volume(request.volume.as_ref())?,
+        path: optional_path(&request.path),
+        offline_only: request.offline_only,
+        device_only: request.device_only,
+        node: Some(request.node.escape_debug().take(LONGEST_OBJECT_NAME).collect())
+            .filter(|_| !request.node.is_empty()),
+    })
+}
+
+pub fn create(request: &api::CreateVolumeRequest) -> Result<Create, Status> {
+    let name = text("name", &request.name)?;
+    let purpose = match request.access.as_ref().and_then(|access| access.r#type.as_ref()) {
+        None => None,
+        Some(api::access::Type::Block(_)) => Some(Purpose::Block),
+        Some(api::access::Type::Filesystem(access)) => {
+            mount_options(access)?;
+            Some(Purpose::Filesystem(filesystem(access)?))
+        }
+    };
+    let source = match request.source.as_ref().and_then(|source| source.from.as_ref()) {
+        None => None,
+        Some(api::source::From::SnapshotId(it)) => {
+            Some((id("source.snapshot_id", it)?, Kind::Snapshot))
+        }
+        Some(api::source::From::VolumeId(it)) => Some((id("source.volume_id", it)?, Kind::Pool)),
+    };
+    // An id of the other kind must not be found, and must still differ from an earlier source.
+    let source = source.map(|(id, kind)| match id.kind() == kind || id.kind() == Kind::Disk {
+        true => Ok(id),
+        false => Err(status::of(&VolumeId::for_pool_volume(&name), &Error::NoSuchSource(id))),
+    });
+    Ok(Create {
+        size: size_range(request.size)?,
+        purpose,
+        preallocate: request.preallocate,
+        source: source.transpose()?,
+        claim: object_name("claim", request.claim.as_ref())?,
+        name,
+    })
+}
+
+/// The ids on one page, and the token for the next. A token names the last id of its page, so
+/// entries may come and go between pages.
+pub fn page(
+    mut ids: Vec<VolumeId>,
+    size: u32,
+    token: &str,
+) -> Result<(Vec<VolumeId>, String), Status> {
+    if !token.is_empty() {
+        let problem = "page_token is not from an earlier reply. Start again without one.";
+        let last = token.strip_prefix("after:").ok_or(Status::aborted(problem))?;
+        ids.retain(|id| id.as_str() > last);
+    }
+    let is_cut = size != 0 && ids.len() > size as usize;
+    if is_cut {
+        ids.truncate(size as usize);
+    }
+    let token = ids.last().filter(|_| is_cut).map(|last| format!("after:{}", last.as_str()));
+    Ok((ids, token.unwrap_or_default()))
+}
+
+fn filesystem(access: &api::FilesystemAccess) -> Result<Option<Filesystem>, Status> {
+    match api::Filesystem::try_from(access.filesystem) {
+        Ok(api::Filesystem::Unspecified) => Ok(None),
+        Ok(api::Filesystem::Ext4) => Ok(Some(Filesystem::Ext4)),
+        Ok(api::Filesystem::Ext3) => Ok(Some(Filesystem::Ext3)),
+        Ok(api::Filesystem::Xfs) => Ok(Some(Filesystem::Xfs)),
+        Err(_) => Err(invalid("access.filesystem", "is unknown. Use ext4, ext3 or XFS")),
+    }
+}
+
+fn mount_options(access: &api::FilesystemAccess) -> Result<MountOptions, Status> {
+    MountOptions::parse(&access.mount_options).map_err(|error| invalid("mount_options:", error))
+}
+
+fn format_options(options: api::FormatOptions) -> FormatOptions {
+    let given = |number: u64| (number != 0).then_some(number);
+    FormatOptions {
+        block_size: given(options.block_size.into()),
+        inode_size: given(options.inode_size.into()),
+        bytes_per_inode: given(options.bytes_per_inode),
+        inode_count: given(options.inode_count),
+        bigalloc: options.bigalloc,
+        cluster_size: given(options.cluster_size.into()),
+        encryption: options.encryption,
+        legacy_xfs: options.legacy_xfs,
+    }
+}
+
+fn size_range(range: Option<api::SizeRange>) -> Result<SizeRange, Status> {
+    let api::SizeRange { required_bytes, limit_bytes } = range.unwrap_or_default();
+    if limit_bytes != 0 && required_bytes > limit_bytes {
+        return Err(invalid(
+            "size.required_bytes",
+            "is more than size.limit_bytes. Raise the limit",
+        ));
+    }
+    if required_bytes > 1 << 62 {
+        return Err(Status::out_of_range("size.required_bytes is over 4 EiB. Ask for less."));
+    }
+    let given = |bytes: u64| (bytes != 0).then_some(bytes);
+    Ok(SizeRange { required: given(required_bytes), limit: given(limit_bytes) })
+}
+
+fn object_name(
+    field: &str,
+    object: Option<&api::ObjectName>,
+) -> Result<Option<ObjectName>, Status> {
+    let Some(api::ObjectName { namespace, name }) = object.cloned() else { return Ok(None) };
+    if namespace.len().max(name.len()) > LONGEST_OBJECT_NAME {
+        return Err(invalid(
+            field,
+            format_args!("has a name of over {LONGEST_OBJECT_NAME} bytes. Shorten it"),
+        ));
+    }
+    Ok(Some(ObjectName { namespace, name }))
+}

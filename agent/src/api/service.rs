@@ -1,0 +1,301 @@
+//! The RPCs. Each checks its request, hands it on, and words the reply.
+
+use blockagent_proto::v1::agent_server::Agent;
+use blockagent_proto::v1::*;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
+
+use super::call::Call;
+use super::{Api, reply, request, status};
+use crate::id::{Kind, VolumeId};
+use crate::volume::queue::Job;
+use crate::volume::{Done, Report};
+use crate::{doctor, pool};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Agent for Api {
+    async fn stage_volume(
+        &self,
+        request: Request<StageVolumeRequest>,
+    ) -> Reply<StageVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        let want = request::stage(&request)?;
+        let job = call.job("stage", &want.id);
+        let Done { changed, formatted, warnings } =
+            self.run(&call, job, move |it, _| it.stage(&want)).await?;
+        Ok(StageVolumeResponse { changed, formatted, warnings }.into())
+    }
+
+    async fn unstage_volume(
+        &self,
+        request: Request<UnstageVolumeRequest>,
+    ) -> Reply<UnstageVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        let (id, is_possible) = request::reference(request.volume.as_ref())?;
+        let (job, path) = (call.job("unstage", &id), request::optional_path(&request.staging_path));
+        let work = self.run(&call, job, move |it, _| it.unstage(&id, path.as_deref()));
+        Ok(UnstageVolumeResponse { changed: is_possible && work.await?.changed }.into())
+    }
+
+    async fn publish_volume(
+        &self,
+        request: Request<PublishVolumeRequest>,
+    ) -> Reply<PublishVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        let want = request::publish(&request)?;
+        let job = call.job("publish", &want.stage.id);
+        let Done { changed, warnings, .. } =
+            self.run(&call, job, move |it, _| it.publish(&want)).await?;
+        Ok(PublishVolumeResponse { changed, warnings }.into())
+    }
+
+    async fn unpublish_volume(
+        &self,
+        request: Request<UnpublishVolumeRequest>,
+    ) -> Reply<UnpublishVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        let (id, is_possible) = request::reference(request.volume.as_ref())?;
+        let (job, target) =
+            (call.job("unpublish", &id), request::path("target_path", &request.target_path)?);
+        let work = self.run(&call, job, move |it, _| it.unpublish(&id, &target));
+        Ok(UnpublishVolumeResponse { changed: is_possible && work.await?.changed }.into())
+    }
+
+    async fn expand_volume(
+        &self,
+        request: Request<ExpandVolumeRequest>,
+    ) -> Reply<ExpandVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        let want = request::expand(&request)?;
+        let job = call.job("expand", &want.id);
+        let (done, size_bytes) = self.run(&call, job, move |it, _| it.expand(&want)).await?;
+        Ok(ExpandVolumeResponse { changed: done.changed, size_bytes }.into())
+    }
+
+    async fn inspect_volume(
+        &self,
+        request: Request<InspectVolumeRequest>,
+    ) -> Reply<InspectVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        let id = request::volume(request.volume.as_ref())?;
+        let report =
+            self.volumes.inspect(&id, request::optional_path(&request.path), call.due).await;
+        let report = report.map_err(|error| status::of(&id, &error))?;
+        Ok(InspectVolumeResponse { volume: Some(reply::volume(&report)) }.into())
+    }
+
+    async fn list_volumes(
+        &self,
+        request: Request<ListVolumesRequest>,
+    ) -> Reply<ListVolumesResponse> {
+        let (_call, request) = Call::open(request)?;
+        let ids = self.volumes.ids(request::kind("kind", request.kind)?);
+        let (ids, next_page_token) = request::page(ids, request.page_size, &request.page_token)?;
+        let volumes = self.volumes.reports(ids).await.iter().map(reply::volume).collect();
+        Ok(ListVolumesResponse { volumes, next_page_token }.into())
+    }
+
+    async fn create_volume(
+        &self,
+        request: Request<CreateVolumeRequest>,
+    ) -> Reply<CreateVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        let want = request::create(&request)?;
+        let id = VolumeId::for_pool_volume(&want.name);
+        let source = want.source.clone().filter(|source| source.kind() == Kind::Pool);
+        let job = Job { name: want.name.clone(), source, ..call.job("create_volume", &id) };
+        let made = id.clone();
+        let (done, entry) =
+            self.run(&call, job, move |it, progress| it.create(&made, &want, progress)).await?;
+        let volume = Some(reply::volume(&Report::outline(&id, Some(entry), None)));
+        Ok(CreateVolumeResponse { changed: done.changed, volume }.into())
+    }
+
+    async fn delete_volume(
+        &self,
+        request: Request<DeleteVolumeRequest>,
+    ) -> Reply<DeleteVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        let id = request::id("volume_id", &request.volume_id)?;
+        let changed = id.kind() == Kind::Pool && self.delete(&call, "delete_volume", id).await?;
+        Ok(DeleteVolumeResponse { changed }.into())
+    }
+
+    async fn create_snapshot(
+        &self,
+        request: Request<CreateSnapshotRequest>,
+    ) -> Reply<CreateSnapshotResponse> {
+        let (call, request) = Call::open(request)?;
+        let name = request::text("name", &request.name)?;
+        let source = request::id("source_volume_id", &request.source_volume_id)?;
+        let id = VolumeId::for_snapshot(&name);
+        let job = Job {
+            name: name.clone(),
+            source: Some(source.clone()),
+            ..call.job("create_snapshot", &id)
+        };
+        let made = id.clone();
+        let work =
+            self.run(&call, job, move |it, progress| it.snapshot(&made, &name, &source, progress));
+        let (done, entry) = work.await?;
+        let snapshot = Some(reply::snapshot(&Report::outline(&id, Some(entry), None)));
+        Ok(CreateSnapshotResponse { changed: done.changed, snapshot }.into())
+    }
+
+    async fn delete_snapshot(
+        &self,
+        request: Request<DeleteSnapshotRequest>,
+    ) -> Reply<DeleteSnapshotResponse> {
+        let (call, request) = Call::open(request)?;
+        let id = request::id("snapshot_id", &request.snapshot_id)?;
+        let changed =
+            id.kind() == Kind::Snapshot && self.delete(&call, "delete_snapshot", id).await?;
+        Ok(DeleteSnapshotResponse { changed }.into())
+    }
+
+    async fn list_snapshots(
+        &self,
+        request: Request<ListSnapshotsRequest>,
+    ) -> Reply<ListSnapshotsResponse> {
+        let (_call, request) = Call::open(request)?;
+        let pool = &self.volumes.pool;
+        let passes = |filter: &str, id: Option<&VolumeId>| {
+            filter.is_empty() || id.is_some_and(|it| it.as_str() == filter)
+        };
+        let mut ids = pool.ids(Kind::Snapshot);
+        ids.retain(|id| {
+            let source = || pool.remembered(id).and_then(|entry| entry.record.source);
+            passes(&request.snapshot_id, Some(id))
+                && passes(&request.source_volume_id, source().as_ref())
+        });
+        let (ids, next_page_token) = request::page(ids, request.page_size, &request.page_token)?;
+        let snapshots = self.volumes.reports(ids).await.iter().map(reply::snapshot).collect();
+        Ok(ListSnapshotsResponse { snapshots, next_page_token }.into())
+    }
+
+    async fn list_devices(
+        &self,
+        request: Request<ListDevicesRequest>,
+    ) -> Reply<ListDevicesResponse> {
+        let _call = Call::open(request)?;
+        Ok(ListDevicesResponse { devices: self.aside(Self::devices).await? }.into())
+    }
+
+    type WatchDevicesStream = ReceiverStream<Result<WatchDevicesResponse, Status>>;
+
+    async fn watch_devices(
+        &self,
+        request: Request<WatchDevicesRequest>,
+    ) -> Reply<Self::WatchDevicesStream> {
+        let call = Call::open(request)?;
+        let (send, stream) = mpsc::channel(1);
+        let (api, mut changes) = (self.clone(), self.volumes.inventory.changes());
+        tokio::spawn(async move {
+            let (_call, mut last) = (call, None);
+            while let Ok(devices) = api.aside(Self::devices).await {
+                if last.replace(devices.clone()).as_ref() != Some(&devices) {
+                    drop(send.send(Ok(WatchDevicesResponse { devices })).await);
+                }
+                tokio::select! {
+                    () = send.closed() => break,
+                    _ = changes.changed() => {}
+                }
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn get_node_status(
+        &self,
+        request: Request<GetNodeStatusRequest>,
+    ) -> Reply<GetNodeStatusResponse> {
+        let (_call, request) = Call::open(request)?;
+        let checks =
+            self.aside(move |api| doctor::examine(&api.config, &api.volumes, request.recheck));
+        let response = GetNodeStatusResponse {
+            checks: checks.await?.into_iter().map(reply::check).collect(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            operations: self
+                .volumes
+                .queue
+                .running()
+                .iter()
+                .map(|it| reply::operation(it))
+                .collect(),
+        };
+        Ok(response.into())
+    }
+
+    async fn get_pool_status(
+        &self,
+        request: Request<GetPoolStatusRequest>,
+    ) -> Reply<GetPoolStatusResponse> {
+        let _call = Call::open(request)?;
+        let (space, features) =
+            self.aside(|api| (api.volumes.pool.space(), api.volumes.pool.features().ok())).await?;
+        let space = space.map_err(|failure| status::of_pool(&pool::Error::from(failure)))?;
+        let response = GetPoolStatusResponse {
+            dir: reply::path(&self.config.pool.dir),
+            total_bytes: space.total,
+            free_bytes: space.free,
+            reserve_bytes: space.reserve,
+            overcommit: space.overcommit,
+            provisioned_bytes: space.provisioned,
+            available_bytes: space.available(),
+            available_preallocated_bytes: space.available_preallocated(),
+            reflink: features.is_some_and(|features| features.reflink),
+            direct_io: features.is_some_and(|features| features.direct_io),
+            volume_count: space.volumes as u32,
+            snapshot_count: space.snapshots as u32,
+        };
+        Ok(response.into())
+    }
+
+    async fn get_metrics(&self, request: Request<GetMetricsRequest>) -> Reply<GetMetricsResponse> {
+        let (_call, request) = Call::open(request)?;
+        let text = self.metrics.render(request::kind("kind", request.kind)?).await;
+        Ok(GetMetricsResponse { text }.into())
+    }
+
+    async fn wipe_volume(&self, request: Request<WipeVolumeRequest>) -> Reply<WipeVolumeResponse> {
+        let (call, WipeVolumeRequest { volume, partition, dry_run }) = Call::open(request)?;
+        call.require_root()?;
+        let id = request::volume(volume.as_ref())?;
+        let (job, partition) = (call.job("wipe", &id), request::partition(&id, partition)?);
+        let (done, found) =
+            self.run(&call, job, move |it, _| it.wipe(&id, partition, dry_run)).await?;
+        Ok(WipeVolumeResponse { changed: done.changed, found }.into())
+    }
+
+    async fn forget_volume(
+        &self,
+        request: Request<ForgetVolumeRequest>,
+    ) -> Reply<ForgetVolumeResponse> {
+        let (call, ForgetVolumeRequest { volume, partition, dry_run }) = Call::open(request)?;
+        call.require_root()?;
+        let id = request::volume(volume.as_ref())?;
+        let (job, partition) = (call.job("forget", &id), request::partition(&id, partition)?);
+        let (done, found) =
+            self.run(&call, job, move |it, _| it.forget(&id, partition, dry_run)).await?;
+        Ok(ForgetVolumeResponse { changed: done.changed, found }.into())
+    }
+}
+
+impl Api {
+    async fn delete(
+        &self,
+        call: &Call,
+        operation: &'static str,
+        id: VolumeId,
+    ) -> Result<bool, Status> {
+        Ok(self.run(call, call.job(operation, &id), move |it, _| it.delete(&id)).await?.changed)
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        let staged = self.volumes.staged();
+        self.volumes.inventory.list().into_iter().map(|it| reply::device(it, &staged)).collect()
+    }
+}

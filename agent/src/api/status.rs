@@ -1,0 +1,146 @@
+//! The one place where errors become gRPC statuses.
+//!
+//! Kubelet cleans up after UNAVAILABLE, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED and ABORTED. After any
+//! other code it assumes that nothing was left behind, so those are only for work that has stopped.
+
+use tonic::{Code, Status};
+
+use crate::id::{Printable, VolumeId};
+use crate::mount::PathError;
+use crate::sys::Failure;
+use crate::volume::{Error, queue};
+use crate::{device, filesystem, mount, pool, store, tool};
+
+pub fn of(id: &VolumeId, error: &Error) -> Status {
+    about(id, code(error), error)
+}
+
+pub fn of_queue(id: &VolumeId, error: &queue::Error) -> Status {
+    let code = match error {
+        queue::Error::Busy { .. } => Code::Aborted,
+        queue::Error::StillRunning(_) => Code::DeadlineExceeded,
+        queue::Error::Lost(_) => Code::Unavailable,
+    };
+    about(id, code, error)
+}
+
+pub fn of_pool(error: &pool::Error) -> Status {
+    Status::new(pool_code(error), format!("{}.", Printable(&error.to_string())))
+}
+
+fn about(id: &VolumeId, code: Code, error: &impl ToString) -> Status {
+    Status::new(code, format!("{id}: {}.", Printable(error.to_string().trim_end_matches('.'))))
+}
+
+fn code(error: &Error) -> Code {
+    use Error::*;
+    match error {
+        NoSuchVolume | NoSuchSource(_) | NotAt(_) | Unreachable(_) => Code::NotFound,
+        NameTaken(_) | StagedOtherwise(_) | PublishedOtherwise { .. } => Code::AlreadyExists,
+        UnlikeSource { .. } => Code::InvalidArgument,
+        NoSizeFits(_) | SmallerThanSource(_) => Code::OutOfRange,
+        TooManyTargets(_) => Code::ResourceExhausted,
+        NotGrown { .. } | Stopping | NoAnswer => Code::Unavailable,
+        UnlikeStage(_)
+        | StagedElsewhere(_)
+        | Unstaged
+        | StillPublished(_)
+        | SingleWriter(_)
+        | InUse(_)
+        | NotOurs(_)
+        | DeadMount(_)
+        | HostUses { .. }
+        | Alias { .. }
+        | ReadOnlyDevice(_)
+        | NeedsCheck
+        | Unhealthy(_)
+        | ReadOnlyGrowth(_)
+        | PublishedOffline { .. }
+        | PartitionNotGrown(_)
+        | FreezeExpired(_)
+        | Torn => Code::FailedPrecondition,
+        Device(error) => device_code(error),
+        Filesystem(error) => filesystem_code(error),
+        Mount(error) => mount_code(error),
+        Pool(error) => pool_code(error),
+        Record(error) => record_code(error),
+        System(failure) => system_code(failure),
+    }
+}
+
+fn device_code(error: &device::Error) -> Code {
+    use device::Error::*;
+    match error {
+        Absent { .. } | NoPartition { .. } | Vanished(_) => Code::NotFound,
+        Ineligible(_) => Code::FailedPrecondition,
+        System(failure) => system_code(failure),
+    }
+}
+
+fn filesystem_code(error: &filesystem::Error) -> Code {
+    use filesystem::Error::*;
+    match error {
+        Refused { .. } | Unreadable { .. } | NeedsRepair { .. } | NotOnline(_) => {
+            Code::FailedPrecondition
+        }
+        TooSmall { .. } => Code::OutOfRange,
+        BadOption(..) => Code::InvalidArgument,
+        Claimed { .. } => Code::Unavailable,
+        ToolFailed { .. } | DidNotGrow(_) => Code::Internal,
+        Tool(error) => tool_code(error),
+        System(failure) => system_code(failure),
+    }
+}
+
+fn tool_code(error: &tool::Error) -> Code {
+    use tool::Error::*;
+    match error {
+        Unusable(_) => Code::FailedPrecondition,
+        TooMany | Killed { .. } => Code::Unavailable,
+        OutOfMemory { .. } => Code::ResourceExhausted,
+        System(failure) => system_code(failure),
+    }
+}
+
+fn mount_code(error: &mount::Error) -> Code {
+    use mount::Error::*;
+    match error {
+        Path(PathError::System(failure)) | System(failure) => system_code(failure),
+        Path(_) | Option(_) => Code::InvalidArgument,
+        NotEmpty { .. } | WrongShape { .. } | Occupied { .. } | NoDriver(_) | Refused { .. } => {
+            Code::FailedPrecondition
+        }
+        Moved { .. } | Busy { .. } => Code::Unavailable,
+    }
+}
+
+fn pool_code(error: &pool::Error) -> Code {
+    use pool::Error::*;
+    match error {
+        NoRoom { .. } | Full | TooMany => Code::ResourceExhausted,
+        TooLarge(_) => Code::OutOfRange,
+        ImageMissing(_) | ImageShort { .. } | RecordMissing(_) | AttachedByOthers(_) => {
+            Code::FailedPrecondition
+        }
+        StillInUse(_) | Stopped | Device(_) => Code::Unavailable,
+        Record(error) => record_code(error),
+        System(failure) => system_code(failure),
+    }
+}
+
+fn record_code(error: &store::Error) -> Code {
+    match error {
+        store::Error::Corrupt { .. } | store::Error::Newer { .. } => Code::FailedPrecondition,
+        store::Error::System(failure) => system_code(failure),
+    }
+}
+
+fn system_code(failure: &Failure) -> Code {
+    match failure.cause.raw_os_error() {
+        Some(libc::ENOSPC | libc::EDQUOT | libc::ENOMEM | libc::EMFILE | libc::ENFILE) => {
+            Code::ResourceExhausted
+        }
+        Some(libc::EBUSY | libc::EAGAIN) => Code::Unavailable,
+        _ => Code::Internal,
+    }
+}

@@ -1,0 +1,35 @@
+//! Named points at which a test may kill the agent: one after each step that changes a disk, the
+//! kernel or a record.
+//!
+//! With the `crash-points` feature, each point passed is appended to the file that
+//! `BLOCKAGENT_CRASH_LOG` names. A point is fatal if the file that `BLOCKAGENT_CRASH_FUSE` names
+//! holds its name and how often it is in the log, such as `mount.made 2`.
+//!
+//! The crash walk in the host tests fails unless it dies at every point in this source.
+
+#[cfg(all(feature = "crash-points", not(debug_assertions)))]
+compile_error!("a release build must not contain crash points");
+
+#[cfg(not(feature = "crash-points"))]
+pub fn point(_name: &'static str) {}
+
+#[cfg(feature = "crash-points")]
+pub fn point(name: &'static str) {
+    use std::io::Write;
+
+    use rustix::process::{Signal, getpid, kill_process};
+
+    let read = |variable| std::fs::read_to_string(std::env::var_os(variable)?).ok();
+    if let Some(path) = std::env::var_os("BLOCKAGENT_CRASH_LOG") {
+        let log = std::fs::File::options().create(true).append(true).open(path);
+        log.and_then(|mut log| log.write_all(format!("{name}\n").as_bytes()))
+            .expect("the crash log is writable");
+    }
+    let is_burnt_down = read("BLOCKAGENT_CRASH_FUSE").is_some_and(|fuse| {
+        let log = read("BLOCKAGENT_CRASH_LOG").unwrap_or_default();
+        fuse == format!("{name} {}", log.lines().filter(|line| *line == name).count())
+    });
+    if is_burnt_down {
+        kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
+    }
+}

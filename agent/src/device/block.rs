@@ -1,0 +1,71 @@
+//! An open block device. While it is open, its number cannot pass to another device.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::PathBuf;
+
+use super::{DeviceNumber, Error, Node};
+use crate::sys::{self, Doing, Failure, direct};
+
+pub struct BlockDevice {
+    pub node: Node,
+    /// Read-only, because udevd probes a device again whenever a writer closes it.
+    pub file: File,
+    /// What advice should call it. A loop device of ours may be another volume's by the time that
+    /// the advice is followed, so there this is the image.
+    pub lasting_name: PathBuf,
+}
+
+impl BlockDevice {
+    pub fn open(node: &Node) -> Result<Self, Error> {
+        let file = match File::open(node.path()) {
+            Err(error) if is_gone(&error) => return Err(Error::Vanished(node.clone())),
+            opened => opened.doing(format_args!("open {node}"))?,
+        };
+        let stat = file.metadata().doing(format_args!("examine {node}"))?;
+        if !stat.file_type().is_block_device() || DeviceNumber::from(stat.rdev()) != node.number {
+            return Err(Error::Vanished(node.clone()));
+        }
+        Ok(Self { node: node.clone(), file, lasting_name: node.path() })
+    }
+
+    /// Whether nothing has the device or any partition of it mounted, mapped or otherwise claimed.
+    /// Waits out a passing claim.
+    pub fn is_unclaimed(&self) -> Result<bool, Failure> {
+        let claim = || direct::reopen(&self.file, false, libc::O_EXCL).map(drop);
+        match sys::forks::claim_and_let_go(claim) {
+            Err(error) if sys::is_busy(&error) => Ok(false),
+            claimed => claimed.map(|()| true).doing(format_args!("open {} exclusively", self.node)),
+        }
+    }
+
+    /// Writes out what others have left in the page cache by keeping the device open.
+    pub fn flush(&self) -> Result<(), Failure> {
+        self.file.sync_all().doing(format_args!("flush {}", self.node))
+    }
+
+    /// Keeps udevd from probing the disk until the guard drops. Give it the whole disk. This is a
+    /// courtesy, so a udevd that is stalled while holding the lock delays it but cannot prevent it.
+    pub fn keep_udev_away(&self) -> UdevLock<'_> {
+        let lock = || self.file.try_lock().map_err(|_| io::ErrorKind::ResourceBusy.into());
+        if sys::while_busy(lock).is_err() {
+            tracing::warn!("going on without the lock on {}, which another process has", self.node);
+        }
+        UdevLock(self)
+    }
+}
+
+pub struct UdevLock<'a>(&'a BlockDevice);
+
+impl Drop for UdevLock<'_> {
+    fn drop(&mut self) {
+        drop(self.0.file.unlock());
+        // udevd skipped the events of the locked time. A writer's close makes it look again.
+        drop(direct::reopen(&self.0.file, true, 0));
+    }
+}
+
+fn is_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO | libc::ENODEV))
+}

@@ -1,0 +1,273 @@
+//! Which disk has which id.
+//!
+//! The watcher keeps a list of the disks with hardware behind them. Links are read when asked for.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::watch;
+
+use super::disk::{Identity, plain};
+use super::watcher::{self, Watcher};
+use super::{Disk, DiskKind, Error, Ineligible, Node, node, nvme};
+use crate::id::{Kind, VolumeId};
+use crate::sys::{Doing, Failure, found};
+use crate::{config, lock};
+
+pub(super) const BY_ID: &str = "/dev/disk/by-id";
+
+type Scanned = (Node, Result<Disk, Ineligible>);
+
+pub struct Inventory {
+    pub link_dir: PathBuf,
+    allow: Vec<String>,
+    hardware: Mutex<Arc<[Scanned]>>,
+    changes: watch::Sender<()>,
+    pub watcher: Watcher,
+}
+
+/// A disk under one id, for showing.
+pub struct Listing {
+    pub id: Option<VolumeId>,
+    /// `None` for a link that leads nowhere.
+    pub node: Option<Node>,
+    pub identity: Identity,
+    pub attach_name: Option<String>,
+    pub linked: bool,
+    pub ineligible: Option<String>,
+}
+
+impl Inventory {
+    /// Scans the disks, and keeps watching them.
+    pub fn start(config: &config::Devices) -> Result<Arc<Self>, Failure> {
+        let inventory = Arc::new(Self {
+            link_dir: config.link_dir.clone(),
+            allow: config.allow.clone(),
+            hardware: Mutex::default(),
+            changes: watch::Sender::new(()),
+            watcher: Watcher::default(),
+        });
+        watcher::start(&inventory).doing("start the device watcher")?;
+        Ok(inventory)
+    }
+
+    /// Signals after each block uevent or change of links, once the inventory reflects it.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    /// The one eligible disk that has this id.
+    pub fn find(&self, id: &VolumeId) -> Result<Disk, Error> {
+        let linked = self.follow_link(id)?;
+        let scanned = self.scanned();
+        let mut matches = linked.iter().chain(
+            scanned
+                .iter()
+                .filter_map(|(_, disk)| disk.as_ref().ok())
+                .filter(|disk| disk.identity.id.as_ref() == Some(id) && disk.is_current()),
+        );
+        let absent =
+            || Error::Absent { link_dir: self.link_dir.clone(), unreadable: self.unreadable() };
+        let disk = matches.next().ok_or_else(absent)?;
+        if let Some(other) = matches.find(|other| other.node != disk.node) {
+            return Err(Ineligible::Ambiguous(disk.node.clone(), other.node.clone()).into());
+        }
+        if linked.is_none() && !self.allows(disk) {
+            return Err(Ineligible::NotAllowed(disk.node.clone()).into());
+        }
+        Ok(disk.clone())
+    }
+
+    /// Whether `whole` is an eligible disk with this id, even if another has the id too.
+    pub fn has_id(&self, whole: &Node, id: &VolumeId) -> bool {
+        let by_identity = |disk: Disk| disk.identity.id.as_ref() == Some(id) && self.allows(&disk);
+        self.follow_link(id).is_ok_and(|linked| linked.is_some_and(|disk| disk.node == *whole))
+            || self.disk_at(whole).is_ok_and(by_identity)
+    }
+
+    pub fn list(&self) -> Vec<Listing> {
+        let links = node::entries(&self.link_dir).unwrap_or_default().into_iter().map(|name| {
+            let id = VolumeId::new(name);
+            self.listing(Some(id.clone()), self.follow_link(&id).ok().flatten().as_ref(), true)
+        });
+        let scanned = self.scanned();
+        let hardware = scanned.iter().map(|(node, disk)| match disk {
+            Ok(disk) => self.listing(disk.identity.id.clone(), Some(disk), false),
+            Err(reason) => Listing {
+                node: Some(node.clone()),
+                ineligible: Some(reason.to_string()),
+                ..self.listing(None, None, false)
+            },
+        });
+        let mut all: Vec<_> = links.chain(hardware).collect();
+        all.sort_by_key(|listing| (listing.id.is_none(), listing.id.clone()));
+        // A link that bears its disk's own id adds nothing.
+        all.dedup_by(|a, b| a.id == b.id && a.node == b.node);
+        all
+    }
+
+    fn listing(&self, id: Option<VolumeId>, disk: Option<&Disk>, linked: bool) -> Listing {
+        let node = disk.map(|disk| disk.node.clone());
+        let ineligible = match id.as_ref().map(|id| self.find(id)) {
+            Some(Err(Error::Absent { .. })) if linked => Some("the link leads to no disk".into()),
+            Some(found) => found.err().map(|error| error.to_string()),
+            None => node.clone().map(|node| Ineligible::Anonymous(node).to_string()),
+        };
+        let identity = disk.map(|disk| disk.identity.clone()).unwrap_or_default();
+        let attach_name = disk.and_then(|disk| disk.attach_name.get().cloned());
+        Listing { id, node, identity, attach_name, linked, ineligible }
+    }
+
+    /// Reads the list of disks again. Only the watcher's thread calls this.
+    pub(super) fn rescan(&self) -> Result<(), Failure> {
+        let is_virtual = |name: &str| {
+            ["loop", "ram", "zram", "dm-", "md", "sr"].iter().any(|start| name.starts_with(start))
+        };
+        let mut nodes = Node::all(|name| !is_virtual(name))?;
+        // The paths of a multipath NVMe namespace are hidden behind the one device that is used.
+        nodes.retain(|node| node.value("hidden") != Some(1));
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+
+        let scan = |node: Node| {
+            let disk = self.known(&node).map_or_else(|| self.meet(&node), Ok);
+            (node, disk)
+        };
+        let scanned = nodes.into_iter().map(scan).collect();
+        *lock(&self.hardware) = scanned;
+        self.changes.send_replace(());
+        Ok(())
+    }
+
+    /// Why the first disk whose identity is unknown could not be read.
+    pub(super) fn unreadable(&self) -> Option<Ineligible> {
+        self.scanned().iter().find_map(|(_, disk)| disk.as_ref().err().cloned())
+    }
+
+    fn meet(&self, node: &Node) -> Result<Disk, Ineligible> {
+        let disk = Disk::read(node)?;
+        if let Some(id) = &disk.identity.id {
+            tracing::info!(volume_id = %id, "found {node}");
+        }
+        if disk.identity.kind == DiskKind::Ebs {
+            let changes = self.changes.clone();
+            nvme::learn_attach_name(&disk, move || changes.send_replace(()));
+        }
+        Ok(disk)
+    }
+
+    fn scanned(&self) -> Arc<[Scanned]> {
+        lock(&self.hardware).clone()
+    }
+
+    fn known(&self, node: &Node) -> Option<Disk> {
+        let scanned = self.scanned();
+        let (_, disk) = scanned.iter().find(|(known, _)| known == node)?;
+        disk.as_ref().ok().filter(|disk| disk.is_current()).cloned()
+    }
+
+    fn disk_at(&self, node: &Node) -> Result<Disk, Ineligible> {
+        self.known(node).map_or_else(|| Disk::read(node), Ok)
+    }
+
+    fn allows(&self, disk: &Disk) -> bool {
+        let allowed = |id: &VolumeId| self.allow.iter().any(|p| matches_pattern(p, id.as_str()));
+        disk.identity.kind == DiskKind::Ebs || disk.identity.id.as_ref().is_some_and(allowed)
+    }
+
+    /// `None` if there is no such link, or its disk is not there yet.
+    fn follow_link(&self, id: &VolumeId) -> Result<Option<Disk>, Error> {
+        if !id.is_file_name() {
+            return Ok(None);
+        }
+        let link = self.link_dir.join(id.as_str());
+        let bad =
+            |problem: &str| Ineligible::BadLink { link: link.clone(), problem: problem.into() };
+        let examine = |stat| found(stat).doing(format_args!("follow {}", link.display()));
+
+        let Some(entry) = examine(fs::symlink_metadata(&link))? else { return Ok(None) };
+        if !entry.is_symlink() || entry.uid() != 0 {
+            return Err(bad("is not a symbolic link that root owns").into());
+        }
+        if id.kind() != Kind::Disk {
+            return Err(bad("has a name of the form that the pool's ids have").into());
+        }
+        let Some(target) = examine(fs::metadata(&link))? else { return Ok(None) };
+        if !target.file_type().is_block_device() {
+            return Err(bad("does not lead to a block device").into());
+        }
+        let present = Node::numbered(target.rdev().into()).filter(|node| node.size() > 0);
+        let Some(node) = present else { return Ok(None) };
+        if node.partition_number() != 0 {
+            return Err(bad(&format!("leads to the partition {node}")).into());
+        }
+        let disk = self.disk_at(&node)?;
+        let is_another_ebs_volume = disk.identity.kind == DiskKind::Ebs
+            && id.as_str().starts_with("vol-")
+            && disk.identity.id.as_ref() != Some(id);
+        if is_another_ebs_volume {
+            return Err(bad(&format!("leads to {node}, which is another EBS volume")).into());
+        }
+        let stale = fs::read_link(&link).is_ok_and(|via| is_stale_by_id(&via, &disk.identity));
+        Ok((!stale).then_some(disk))
+    }
+}
+
+/// While udevd is stalled, a by-id link can lead to whichever disk took over the old one's name.
+fn is_stale_by_id(via: &Path, identity: &Identity) -> bool {
+    let Ok(name) = via.strip_prefix(BY_ID) else { return false };
+    let name = plain(&name.to_string_lossy()).to_lowercase();
+    let wwid = identity.wwid.split_once('.').map_or("", |(_, digits)| digits);
+    // udev names these links after the serial or the WWID, which ends with the serial if it is text.
+    let marks = [&identity.serial, wwid, wwid.split_whitespace().last().unwrap_or_default()];
+    let marks = marks.map(|mark| plain(mark).to_lowercase());
+    let mut marks = marks.iter().filter(|mark| !mark.is_empty()).peekable();
+    let ends_name = |mark: &String| {
+        // NVMe links may add the namespace.
+        let stem = name.rsplit_once('_').map_or("", |(stem, _)| stem);
+        name.ends_with(mark) || stem.ends_with(mark)
+    };
+    marks.peek().is_some() && !marks.any(ends_name)
+}
+
+/// `*` stands for any text.
+fn matches_pattern(pattern: &str, text: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
+    text.strip_prefix(start).is_some_and(|text| {
+        (0..=text.len()).filter_map(|skip| text.get(skip..)).any(|end| matches_pattern(rest, end))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        for pattern in ["nvme-S4EV1", "nvme-*", "*", "*S4*1", "nvme-S4EV1*"] {
+            assert!(matches_pattern(pattern, "nvme-S4EV1"), "{pattern}");
+        }
+        for pattern in ["", "nvme-", "virtio-*", "*2", "nvme-S4EV1?"] {
+            assert!(!matches_pattern(pattern, "nvme-S4EV1"), "{pattern}");
+        }
+    }
+
+    #[test]
+    fn a_by_id_link_must_name_the_disk_that_it_leads_to() {
+        let identity =
+            Identity { serial: "disk1".into(), wwid: "eui.0025AB".into(), ..Identity::default() };
+        let cases = [
+            ("/dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_disk1", false),
+            ("/dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_disk1_1", false),
+            ("/dev/disk/by-id/nvme-eui.0025ab", false),
+            ("/dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_disk12", true),
+            ("/dev/disk/by-id/nvme-eui.0025ac", true),
+            ("/dev/nvme3n1", false),
+        ];
+        for (via, stale) in cases {
+            assert_eq!(is_stale_by_id(Path::new(via), &identity), stale, "{via}");
+        }
+        assert!(!is_stale_by_id(Path::new("/dev/disk/by-id/dm-name-a"), &Identity::default()));
+    }
+}

@@ -1,0 +1,346 @@
+//! Checks what the agent needs of its node. Each failure comes with its fix.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+use std::sync::Mutex;
+
+use blockagent_proto::size::Size;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
+use rustix::mount::{FsOpenFlags, fsopen};
+use rustix::thread::CapabilitySet;
+
+use crate::config::Config;
+use crate::filesystem::Filesystem;
+use crate::id::Kind;
+use crate::latency::Tracer;
+use crate::lock;
+use crate::sys::process::has_capability;
+use crate::tool::Tool;
+use crate::volume::Volumes;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finding {
+    Passed,
+    /// Works, but needs attention.
+    Warning,
+    /// Some operations will fail.
+    Error,
+    /// No volume of the affected kind can be served.
+    Fatal,
+}
+
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub name: String,
+    pub finding: Finding,
+    pub message: String,
+    pub fix: String,
+    /// `None` for every kind of volume.
+    pub affects: Option<Kind>,
+}
+
+impl Check {
+    pub fn passed(name: impl Into<String>, message: impl Into<String>) -> Self {
+        Self::failed(name, Finding::Passed, message, "")
+    }
+
+    pub fn failed(
+        name: impl Into<String>,
+        finding: Finding,
+        message: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Self {
+        Self { name: name.into(), finding, message: message.into(), fix: fix.into(), affects: None }
+    }
+}
+
+/// Only with `run_tools` does this start a process. Otherwise the tools' last results stand.
+pub fn examine(config: &Config, volumes: &Volumes, run_tools: bool) -> Vec<Check> {
+    if run_tools {
+        static TRYING: Mutex<()> = Mutex::new(());
+        let _one_at_a_time = lock(&TRYING);
+        volumes.tools.programs.try_all();
+    }
+    let mut checks = vec![kernel(), system_calls()];
+    checks.extend(capabilities());
+    checks.extend(Filesystem::ALL.map(driver));
+    checks.extend(Tool::ALL.into_iter().filter_map(|it| tool(volumes, it)));
+    checks.extend([uevents(volumes), latency_tracing(volumes), mount_namespace(), socket(config)]);
+    checks.extend(config.mount_roots.iter().map(|root| mount_root(root)));
+    let of_pool = [loop_control()].into_iter().chain(pool(volumes));
+    checks.extend(of_pool.map(|check| Check { affects: Some(Kind::Pool), ..check }));
+    checks
+}
+
+pub fn log(checks: &[Check]) {
+    for Check { name, finding, message, fix, .. } in checks {
+        match finding {
+            Finding::Passed => tracing::info!("{name}: {message}"),
+            Finding::Warning => tracing::warn!("{name}: {message}. {fix}"),
+            Finding::Error | Finding::Fatal => tracing::error!("{name}: {message}. {fix}"),
+        }
+    }
+}
+
+fn kernel() -> Check {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse().unwrap_or(0u32));
+    match (numbers.next(), numbers.next()) >= (Some(5), Some(14)) {
+        true => Check::passed("kernel", format!("Linux {release}")),
+        false => Check::failed(
+            "kernel",
+            Finding::Fatal,
+            format!("Linux {release} is too old"),
+            "Upgrade to 5.14 or later",
+        ),
+    }
+}
+
+fn system_calls() -> Check {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let results = [
+        ("openat2", openat2(CWD, "/", flags, Mode::empty(), ResolveFlags::empty()).err()),
+        ("fsopen", fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC).err()),
+    ];
+    match results.into_iter().find_map(|(name, errno)| Some((name, errno?))) {
+        None => Check::passed("system calls", "openat2 and the mount API work"),
+        Some((name, errno)) => {
+            let fix =
+                "Run the agent as root, outside any container or filter that forbids the call";
+            Check::failed("system calls", Finding::Fatal, format!("{name} fails: {errno}"), fix)
+        }
+    }
+}
+
+fn capabilities() -> [Check; 2] {
+    let needs = [
+        ("CAP_SYS_ADMIN", CapabilitySet::SYS_ADMIN, Finding::Fatal, "nothing can be mounted"),
+        (
+            "CAP_SYS_RESOURCE",
+            CapabilitySet::SYS_RESOURCE,
+            Finding::Warning,
+            "ext4 and ext3 grow only offline",
+        ),
+    ];
+    needs.map(|(capability, bit, finding, consequence)| {
+        let name = format!("capability {capability}");
+        match has_capability(bit) {
+            true => Check::passed(name, "present"),
+            false => {
+                let fix = format!(
+                    "Run the agent as root, with {capability} in its CapabilityBoundingSet"
+                );
+                Check::failed(name, finding, format!("missing, so {consequence}"), fix)
+            }
+        }
+    })
+}
+
+fn driver(filesystem: Filesystem) -> Check {
+    let name = format!("filesystem {filesystem}");
+    match fsopen(filesystem.name(), FsOpenFlags::FSOPEN_CLOEXEC) {
+        Ok(_) => Check::passed(name, "the kernel has its driver"),
+        Err(Errno::NODEV) => Check::failed(
+            name,
+            Finding::Error,
+            "the kernel has no driver for it",
+            "Install or load its module",
+        ),
+        Err(errno) => Check::failed(
+            name,
+            Finding::Error,
+            format!("cannot be mounted: {errno}"),
+            "Run the agent as root",
+        ),
+    }
+}
+
+fn tool(volumes: &Volumes, tool: Tool) -> Option<Check> {
+    let name = format!("tool {tool}");
+    Some(match volumes.tools.programs.last_trial(tool)? {
+        Ok(program) => {
+            let (major, minor) = program.version;
+            Check::passed(name, format!("{} runs, version {major}.{minor}", program.path.display()))
+        }
+        Err(unusable) => Check::failed(name, Finding::Error, &unusable.problem, unusable.fix()),
+    })
+}
+
+fn uevents(volumes: &Volumes) -> Check {
+    match volumes.inventory.watcher.deafness() {
+        None => Check::passed("uevents", "listening to the kernel"),
+        Some(why) => {
+            let message = format!("{why}, so new disks are noticed up to a second late");
+            Check::failed(
+                "uevents",
+                Finding::Warning,
+                message,
+                "Allow AF_NETLINK sockets, and raise fs.inotify.max_user_instances",
+            )
+        }
+    }
+}
+
+fn latency_tracing(volumes: &Volumes) -> Check {
+    let name = "latency tracing";
+    match volumes.tracer() {
+        Tracer::On(_) => Check::passed(name, "the eBPF program is attached"),
+        Tracer::Off => Check::passed(name, "turned off by metrics.trace_latency"),
+        Tracer::Unavailable(why) => {
+            let message = format!("{why}, so there are no latency histograms");
+            Check::failed(name, Finding::Warning, message, why.fix())
+        }
+    }
+}
+
+fn mount_namespace() -> Check {
+    let name = "mount namespace";
+    // Reading another process's namespace takes a capability that we lack. But a mount has an id
+    // of its own in each namespace, and anyone may read those.
+    let first_mount = |pid| {
+        let table = BufReader::new(File::open(format!("/proc/{pid}/mountinfo")).ok()?);
+        table.split(b' ').next()?.ok()
+    };
+    match ["self", "1"].map(first_mount) {
+        [Some(ours), Some(hosts)] if ours != hosts => {
+            let message = "not the same as PID 1's, so kubelet may not see the agent's mounts";
+            Check::failed(
+                name,
+                Finding::Warning,
+                message,
+                "Remove unit options that make a private one, such as ProtectSystem and PrivateTmp",
+            )
+        }
+        [_, None] => Check::passed(name, "not compared, as PID 1's cannot be read"),
+        _ => Check::passed(name, "the same as PID 1's"),
+    }
+}
+
+fn socket(config: &Config) -> Check {
+    let shown = config.socket.display();
+    let failed =
+        |finding, message: String, fix: &str| Check::failed("socket", finding, message, fix);
+    let Ok(socket) = fs::metadata(&config.socket) else {
+        return failed(
+            Finding::Error,
+            format!("{shown} is not there"),
+            "Restart the agent, and blockagent.socket if it has one",
+        );
+    };
+    let folders =
+        config.socket.ancestors().skip(1).filter_map(|dir| Some((dir, fs::metadata(dir).ok()?)));
+    let may_write = |uid: &u32| *uid == 0 || socket.uid() == *uid || socket.mode() & 0o022 != 0;
+    if let Some(uid) = config.allowed_uids.iter().find(|uid| !may_write(uid)) {
+        let fix = "Give it mode 0666: the agent checks each caller's uid itself";
+        return failed(
+            Finding::Error,
+            format!("uid {uid} is allowed, but cannot write to {shown}"),
+            fix,
+        );
+    }
+    for (dir, folder) in folders.take(1) {
+        let mode = folder.permissions().mode();
+        if mode & 0o1002 == 0o002 {
+            let message =
+                format!("anyone can replace {shown}, as {} is writable by all", dir.display());
+            return failed(Finding::Warning, message, "Give that folder mode 0755");
+        }
+        if let Some(uid) = config
+            .allowed_uids
+            .iter()
+            .find(|&&uid| uid != 0 && uid != folder.uid() && mode & 0o011 == 0)
+        {
+            let message = format!("uid {uid} is allowed, but cannot enter {}", dir.display());
+            return failed(Finding::Error, message, "Give that folder mode 0755");
+        }
+    }
+    Check::passed("socket", format!("{shown} serves root and the uids {:?}", config.allowed_uids))
+}
+
+fn mount_root(root: &Path) -> Check {
+    let name = format!("mount root {}", root.display());
+    match fs::metadata(root) {
+        Ok(folder) if folder.is_dir() => Check::passed(name, "exists"),
+        Ok(_) => Check::failed(
+            name,
+            Finding::Error,
+            "is not a directory",
+            "Correct mount_roots in the config",
+        ),
+        Err(error) => {
+            let fix = "Make it or correct mount_roots, unless kubelet has yet to make it";
+            Check::failed(name, Finding::Warning, format!("cannot be opened: {error}"), fix)
+        }
+    }
+}
+
+fn loop_control() -> Check {
+    match File::open("/dev/loop-control") {
+        Ok(_) => Check::passed("loop devices", "/dev/loop-control opens"),
+        Err(error) => {
+            let message = format!("/dev/loop-control cannot be opened: {error}");
+            Check::failed(
+                "loop devices",
+                Finding::Fatal,
+                message,
+                "Run modprobe loop, and run the agent as root",
+            )
+        }
+    }
+}
+
+fn pool(volumes: &Volumes) -> Vec<Check> {
+    let dir = volumes.pool.config.dir.display();
+    let fix = "Free some space there, or move pool.dir to a larger filesystem";
+    let mut checks = vec![match volumes.pool.filesystem_space() {
+        Err(error) => Check::failed(
+            "pool space",
+            Finding::Fatal,
+            error.to_string(),
+            "Restore the folder, and restart the agent",
+        ),
+        Ok(space) => {
+            let message = format!("{dir} has {} free above its reserve", Size(space.spare()));
+            match space.is_nearly_full() {
+                true => Check::failed("pool space", Finding::Warning, message, fix),
+                false => Check::passed("pool space", message),
+            }
+        }
+    }];
+    let features = match volumes.pool.features() {
+        Ok(features) => features,
+        Err(error) => {
+            checks.push(Check::failed(
+                "pool",
+                Finding::Error,
+                error.to_string(),
+                format!("Make {dir} writable"),
+            ));
+            return checks;
+        }
+    };
+    let supports = [
+        (
+            "pool reflink",
+            features.reflink,
+            "snapshots and clones copy their data",
+            "Keep pool.dir on XFS or btrfs for instant ones",
+        ),
+        (
+            "pool direct I/O",
+            features.direct_io,
+            "data is cached twice",
+            "Keep pool.dir on ext4 or XFS",
+        ),
+    ];
+    checks.extend(supports.map(|(name, supported, consequence, fix)| match supported {
+        true => Check::passed(name, "supported"),
+        false => {
+            Check::failed(name, Finding::Warning, format!("not supported, so {consequence}"), fix)
+        }
+    }));
+    checks
+}

@@ -1,0 +1,39 @@
+//! Makes a disk count as empty. This is no secure erase: most of its data stays where it is.
+
+use std::io;
+
+use super::raw::{Raw, block_of};
+use super::{marker, signature, survey};
+use crate::crash;
+use crate::device::BlockDevice;
+use crate::sys::direct::BLOCK;
+use crate::sys::{Doing, Failure};
+
+/// One signature can hide the next, and ZFS has one in each of several hundred blocks.
+const MOST_ROUNDS: usize = 1024;
+
+/// Zeroes every block that the verdict looks at.
+pub fn erase(device: &BlockDevice) -> Result<(), Failure> {
+    let erase = || {
+        let raw = Raw::writer(&device.file)?;
+        // Old writes in the page cache must not land on top of the zeros.
+        raw.flush()?;
+        for (offset, len) in survey::samples(raw.size) {
+            raw.zero(offset, len)?;
+            crash::point("wipe.zeroing");
+        }
+        raw.zero(marker::offset(raw.size), BLOCK)?;
+        crash::point("wipe.marker_zeroed");
+        for _ in 0..MOST_ROUNDS {
+            let signatures = signature::find(&device.file, &raw)?;
+            if signatures.is_empty() {
+                return raw.flush();
+            }
+            for offset in signatures.iter().filter_map(|signature| signature.offset) {
+                raw.zero(block_of(offset), BLOCK)?;
+            }
+        }
+        Err(io::Error::other("a signature remains. Remove it with wipefs"))
+    };
+    erase().doing(format_args!("erase {}", device.node))
+}

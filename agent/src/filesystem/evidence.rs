@@ -1,0 +1,100 @@
+//! Everything that the verdict needs to know about a device, as plain data.
+
+use std::fs::File;
+use std::io;
+
+use uuid::Uuid;
+
+use super::raw::Raw;
+use super::refusal::Refusal;
+use super::signature::{self, Signature};
+use super::survey::Survey;
+use super::{Intent, ext, marker, xfs};
+
+/// It exists only if every read succeeded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Evidence {
+    pub(super) signatures: Vec<Signature>,
+    pub(super) marker: Option<Intent>,
+    pub(super) contents: Contents,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// An image with no data extents.
+    Holes,
+    /// A whole primary superblock.
+    Finished(Superblock),
+    /// `unfinished_xfs` is the UUID in a primary that mkfs.xfs has yet to complete.
+    Other { unfinished_xfs: Option<Uuid>, survey: Survey },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Superblock {
+    Ext(ext::Superblock),
+    Xfs(xfs::Superblock),
+}
+
+impl Superblock {
+    /// The primary, if its checksum holds.
+    pub(super) fn read(raw: &Raw) -> io::Result<Option<Self>> {
+        // An XFS sector can be as large as this.
+        let head = raw.read(0, 32 << 10)?;
+        let xfs = xfs::Superblock::parse(&head).filter(|it| it.checksum_ok);
+        let ext = head.get(ext::SUPERBLOCK_AT..).and_then(ext::Superblock::parse);
+        Ok(xfs.map(Self::Xfs).or(ext.filter(|it| it.checksum_ok).map(Self::Ext)))
+    }
+
+    pub fn has_errors(&self) -> bool {
+        matches!(self, Self::Ext(superblock) if superblock.has_errors)
+    }
+}
+
+impl Evidence {
+    pub fn of_holes() -> Self {
+        Self { signatures: Vec::new(), marker: None, contents: Contents::Holes }
+    }
+
+    /// Only reads. `recorded` is the format that the volume's record says was begun.
+    pub fn gather(device: &File, recorded: Option<Intent>) -> io::Result<Self> {
+        let raw = Raw::reader(device)?;
+        let primary = Superblock::read(&raw)?;
+        let signatures = signature::find(device, &raw)?;
+        let marker = marker::read(&raw)?;
+        let unfinished_xfs = match primary {
+            Some(Superblock::Xfs(superblock)) if superblock.in_progress => Some(superblock.uuid),
+            Some(whole) => {
+                return Ok(Self { signatures, marker, contents: Contents::Finished(whole) });
+            }
+            None => None,
+        };
+        let mut survey = Survey::take(&raw, marker.map(|_| marker::offset(raw.size)))?;
+        if recorded.or(marker).is_some_and(|intent| intent.filesystem.is_ext()) {
+            survey.read_journal(&raw)?;
+        }
+        Ok(Self { signatures, marker, contents: Contents::Other { unfinished_xfs, survey } })
+    }
+
+    pub fn has_marker(&self) -> bool {
+        self.marker.is_some()
+    }
+
+    /// What is there, a phrase each.
+    pub fn describe(&self) -> Vec<String> {
+        let mut found: Vec<_> = self.signatures.iter().map(Signature::to_string).collect();
+        found.extend(
+            self.marker.map(|it| format!("the marker of an unfinished {} format", it.filesystem)),
+        );
+        match &self.contents {
+            Contents::Other { survey, .. } => {
+                let backup = survey.backups.first();
+                found.extend(backup.map(|(offset, backup)| Refusal::name_backup(*offset, backup)));
+                found.extend(survey.data.first().map(|offset| format!("data at byte {offset}")));
+                found.extend(survey.noise.map(|offset| format!("random bytes at byte {offset}")));
+            }
+            Contents::Finished(_) if found.is_empty() => found.push("a superblock".into()),
+            Contents::Finished(_) | Contents::Holes => {}
+        }
+        found
+    }
+}

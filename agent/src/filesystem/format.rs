@@ -1,0 +1,85 @@
+//! Formats a device that is proven empty, so that a retry can finish the job wherever it stops.
+
+use std::io;
+
+use uuid::Uuid;
+
+use super::evidence::{Evidence, Superblock};
+use super::raw::Raw;
+use super::{Error, Filesystem, FormatOptions, Intent, Policy, ProvenEmpty, Verdict, Workbench};
+use super::{ext, marker, verdict, xfs};
+use crate::crash;
+use crate::sys::direct::BLOCK;
+use crate::sys::{Doing, Failure};
+use crate::tool::Tool;
+
+impl Workbench<'_> {
+    /// `announce` must make the intent durable. It is called just before mkfs starts.
+    pub fn format(
+        &self,
+        proof: ProvenEmpty,
+        filesystem: Filesystem,
+        options: &FormatOptions,
+        announce: impl FnOnce(Intent) -> Result<(), Failure>,
+    ) -> Result<Superblock, Error> {
+        let node = &self.device.node;
+        options.check(filesystem)?;
+        filesystem.check_size(node.size())?;
+        let program = self.program(match filesystem {
+            Filesystem::Ext4 => Tool::MkfsExt4,
+            Filesystem::Ext3 => Tool::MkfsExt3,
+            Filesystem::Xfs => Tool::MkfsXfs,
+        })?;
+        let intent = Intent { filesystem, uuid: Uuid::new_v4() };
+        let args = match filesystem {
+            Filesystem::Xfs => xfs::mkfs_arguments(intent.uuid, options, program.version),
+            _ => ext::mkfs_arguments(intent, options, proof.is_zeroed()),
+        };
+
+        self.claim(program.tool)?;
+        // The new intent will not excuse what the last one left.
+        self.scrub(proof.debris()).doing(format_args!("clear an unfinished format from {node}"))?;
+        announce(intent)?;
+        let exit = self.run(&program, args).inspect_err(|_| self.withdraw_marker())?;
+        crash::point("format.ran");
+        let made = if exit.code == 0 { self.read_back(intent)? } else { None };
+        made.ok_or_else(|| {
+            self.withdraw_marker();
+            self.failed(program.tool, exit)
+        })
+    }
+
+    fn scrub(&self, blocks: &[u64]) -> io::Result<()> {
+        let Some((last, others)) = blocks.split_last() else { return Ok(()) };
+        let raw = Raw::writer(&self.device.file)?;
+        for &offset in others {
+            raw.zero(offset, BLOCK)?;
+            crash::point("format.scrubbing");
+        }
+        raw.flush()?;
+        raw.zero(*last, BLOCK)?;
+        crash::point("format.scrubbed");
+        raw.flush()
+    }
+
+    fn read_back(&self, intent: Intent) -> Result<Option<Superblock>, Failure> {
+        self.device.flush()?;
+        let read = Raw::reader(&self.device.file).and_then(|raw| Superblock::read(&raw));
+        let superblock = read.doing(format_args!("read {} back", self.device.node))?;
+        Ok(superblock.filter(|superblock| match superblock {
+            Superblock::Ext(it) => it.uuid == intent.uuid,
+            Superblock::Xfs(it) => it.uuid == intent.uuid && !it.in_progress,
+        }))
+    }
+
+    /// Takes the marker back if mkfs failed before it left anything for the marker to excuse.
+    fn withdraw_marker(&self) {
+        let policy = Policy { noise_is_blank: true, ..Policy::default() };
+        let is_blank = Evidence::gather(&self.device.file, None).is_ok_and(|evidence| {
+            matches!(verdict(&Evidence { marker: None, ..evidence }, policy), Verdict::Format(_))
+        });
+        if is_blank && let Err(error) = marker::erase(self.device) {
+            tracing::warn!(volume_id = %self.id, "{error}");
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The verdict on whole images, through the real reads and libblkid.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::process::{self, Command};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::{Evidence, MIB, Policy, Verdict, verdict};
+
+/// libblkid skips some of its probes on anything that could be a floppy disk.
+const SMALL: u64 = 2 * MIB;
+
+/// A file in memory.
+pub struct Image(pub File);
+
+impl Image {
+    pub fn new(size: u64) -> Self {
+        let file = File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(size).unwrap();
+        Self(file)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) {
+        self.0.write_all_at(bytes, offset).unwrap();
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "this stands for another driver's mkfs")]
+    fn format(&self, line: &str) {
+        let mut words = line.split(' ');
+        let mut mkfs = Command::new(words.next().unwrap());
+        mkfs.env("PATH", "/usr/sbin:/sbin").arg("-q").args(words);
+        let path = format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd());
+        let output = mkfs.arg(path).output().unwrap();
+        assert!(output.status.success(), "{line}: {output:?}");
+    }
+
+    fn verdict(&self, is_ebs: bool) -> Verdict {
+        let policy = Policy { noise_is_blank: is_ebs, ..Policy::default() };
+        verdict(&Evidence::gather(&self.0, None).unwrap(), policy)
+    }
+}
+
+/// SplitMix64.
+fn noise(seed: u64, len: u64) -> Vec<u8> {
+    let (mut state, mut bytes) = (seed << 32, Vec::with_capacity(len as usize));
+    while bytes.len() < len as usize {
+        state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
+        let mixed = (state ^ state >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+        bytes.extend_from_slice(&(mixed ^ mixed >> 31).to_le_bytes());
+    }
+    bytes
+}
+
+/// Noise in the first and last 32 KiB, where every short magic number lies, and zeros between.
+fn fill_ends(image: &Image, seed: u64) {
+    let bytes = noise(seed, 64 << 10);
+    let (head, tail) = bytes.split_at(32 << 10);
+    image.write(0, head);
+    image.write(SMALL - tail.len() as u64, tail);
+}
+
+#[test]
+fn ten_thousand_images_of_noise_are_all_blank_on_ebs() {
+    let image = Image::new(SMALL);
+    for seed in 0..10_000 {
+        fill_ends(&image, seed);
+        let verdict = image.verdict(true);
+        assert!(matches!(verdict, Verdict::Format(_)), "seed {seed}: {verdict:?}");
+    }
+}
+
+#[test]
+fn noise_from_end_to_end_is_blank_on_ebs_and_refused_elsewhere() {
+    let image = Image::new(16 * MIB);
+    for seed in 0..8 {
+        image.write(0, &noise(seed, 16 * MIB));
+        assert!(matches!(image.verdict(true), Verdict::Format(_)), "seed {seed}");
+        assert!(matches!(image.verdict(false), Verdict::Refuse(_)), "seed {seed}");
+    }
+}
+
+/// Each of these turns up once in 65,536 volumes, which is too rare for the test above.
+#[test]
+fn noise_that_happens_to_hold_a_short_magic_number_is_blank_on_ebs() {
+    let magics: [(u64, &[u8]); 15] = [
+        (0, b"ER"),
+        (508, b"\xDA\xBE"),
+        (510, b"\x55\xAA"),
+        (1024, b"BD"),
+        (1024, b"H+"),
+        (1024, b"HX"),
+        (1030, b"44"),
+        (1040, b"\x7F\x13"),
+        (1040, b"\x68\x24"),
+        (1048, b"\x5A\x4D"),
+        (1080, b"\x53\xEF"),
+        (2048, b"+UD"),
+        (SMALL - 4090, b"44"),
+        (SMALL - 512, b"JM"),
+        (SMALL - 512, b"\x55\xAA"),
+    ];
+    let (image, mut matched) = (Image::new(SMALL), 0);
+    for (offset, magic) in magics {
+        for seed in 0..40 {
+            fill_ends(&image, seed);
+            image.write(offset, magic);
+            matched += Evidence::gather(&image.0, None).unwrap().signatures.len();
+            let verdict = image.verdict(true);
+            assert!(matches!(verdict, Verdict::Format(_)), "{magic:?} at {offset}: {verdict:?}");
+        }
+    }
+    assert!(matched > 0, "libblkid took none of them for a signature");
+}
+
+#[test]
+fn no_filesystem_with_any_one_of_its_first_256_blocks_zeroed_is_blank() {
+    let filesystems = [
+        ("mkfs.ext4 -E nodiscard -b 4096", 16 * MIB, 4096),
+        ("mkfs.ext4 -E nodiscard -b 4096", 160 * MIB, 4096),
+        ("mkfs.ext4 -E nodiscard -b 1024", 16 * MIB, 1024),
+        ("mkfs.ext3 -E nodiscard -b 4096", 16 * MIB, 4096),
+        ("mkfs.ext3 -E nodiscard -b 1024", 16 * MIB, 1024),
+        ("mkfs.xfs -K -f", 300 * MIB, 4096),
+        ("mkfs.xfs -K -f", 300 * MIB, 512),
+    ];
+    for (mkfs, size, block_size) in filesystems {
+        // What the volume read as when it was new.
+        for background in [Vec::new(), noise(1, MIB)] {
+            let image = Image::new(size);
+            (0..size / MIB).for_each(|index| image.write(index * MIB, &background));
+            image.format(mkfs);
+            assert!(matches!(image.verdict(true), Verdict::Use(..)), "{mkfs}");
+            let (mut block, mut refusals) = (vec![0; block_size], 0);
+            for offset in (0..256).map(|index| index * block_size as u64) {
+                image.0.read_exact_at(&mut block, offset).unwrap();
+                image.write(offset, &vec![0; block_size]);
+                let verdict = image.verdict(true);
+                assert!(!matches!(verdict, Verdict::Format(_)), "{mkfs}, zeroed at {offset}");
+                refusals += usize::from(matches!(verdict, Verdict::Refuse(_)));
+                image.write(offset, &block);
+            }
+            assert!(refusals > 0, "{mkfs} was used without its superblock");
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What a caller may ask of mkfs: numbers and switches, never text.
+
+use super::{Error, Filesystem};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FormatOptions {
+    pub block_size: Option<u64>,
+    pub inode_size: Option<u64>,
+    pub bytes_per_inode: Option<u64>,
+    pub inode_count: Option<u64>,
+    pub bigalloc: bool,
+    pub cluster_size: Option<u64>,
+    pub encryption: bool,
+    pub legacy_xfs: bool,
+}
+
+impl FormatOptions {
+    pub fn check(&self, filesystem: Filesystem) -> Result<(), Error> {
+        let (is_ext, is_ext4) = (filesystem.is_ext(), filesystem == Filesystem::Ext4);
+        let fits = [
+            ("bytes_per_inode", is_ext || self.bytes_per_inode.is_none()),
+            ("inode_count", is_ext || self.inode_count.is_none()),
+            ("bigalloc", is_ext4 || !self.bigalloc),
+            ("cluster_size", is_ext4 || self.cluster_size.is_none()),
+            ("encryption", is_ext4 || !self.encryption),
+        ];
+        if let Some((name, _)) = fits.into_iter().find(|(_, fits)| !fits) {
+            return Err(Error::BadOption(
+                name,
+                format!("does not apply to {filesystem}. Remove it"),
+            ));
+        }
+        if self.cluster_size.is_some() && !self.bigalloc {
+            return Err(Error::BadOption("cluster_size", "needs bigalloc. Turn that on".into()));
+        }
+
+        // Most kernels cannot mount blocks larger than a page.
+        let page = rustix::param::page_size() as u64;
+        let block = self.block_size.unwrap_or(4096);
+        let inodes = if is_ext { 128..=block } else { 512..=(block / 2).min(2048) };
+        let ranges = [
+            ("block_size", self.block_size, 1024..=page, true),
+            ("inode_size", self.inode_size, inodes, true),
+            ("cluster_size", self.cluster_size, block * 2..=256 << 20, true),
+            ("bytes_per_inode", self.bytes_per_inode, 1024..=64 << 20, false),
+            ("inode_count", self.inode_count, 16..=u32::MAX.into(), false),
+        ];
+        for (name, value, range, power_of_two) in ranges {
+            let Some(value) = value else { continue };
+            if !range.contains(&value) || power_of_two && !value.is_power_of_two() {
+                let kind = if power_of_two { "a power of two" } else { "a number" };
+                let (least, most) = range.into_inner();
+                let problem = format!("is {value}. Make it {kind} from {least} to {most}");
+                return Err(Error::BadOption(name, problem));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_option_that_does_not_fit_is_named() {
+        let none = FormatOptions::default;
+        let cases = [
+            (
+                FormatOptions { bigalloc: true, ..none() },
+                Filesystem::Ext3,
+                "bigalloc does not apply",
+            ),
+            (
+                FormatOptions { inode_count: Some(99), ..none() },
+                Filesystem::Xfs,
+                "inode_count does not",
+            ),
+            (
+                FormatOptions { cluster_size: Some(16384), ..none() },
+                Filesystem::Ext4,
+                "needs bigalloc",
+            ),
+            (
+                FormatOptions { block_size: Some(3000), ..none() },
+                Filesystem::Ext4,
+                "block_size is 3000",
+            ),
+            (
+                FormatOptions { inode_size: Some(256), ..none() },
+                Filesystem::Xfs,
+                "from 512 to 2048",
+            ),
+        ];
+        for (options, filesystem, expected) in cases {
+            let message = options.check(filesystem).unwrap_err().to_string();
+            assert!(message.contains(expected), "{message}");
+        }
+        FormatOptions { inode_size: Some(256), ..none() }.check(Filesystem::Ext4).unwrap();
+    }
+}

@@ -1,0 +1,98 @@
+//! Why a device is neither mounted nor formatted: what was found, where, and what to do.
+
+use super::Filesystem;
+use super::signature::Signature;
+use super::survey::Backup;
+
+const OR_WIPE: &str = "or erase it with blockctl wipe";
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("it holds {found}, but {wanted} was asked for. Ask for {found}, {OR_WIPE}")]
+    OtherFilesystem { found: Filesystem, wanted: Filesystem },
+    #[error(
+        "it has {0}, and only ext4, ext3 and XFS are mounted. Use it as a raw block volume, \
+         {OR_WIPE}"
+    )]
+    Foreign(Signature),
+    #[error("it has {0}. Name a partition, use it as a raw block volume, {OR_WIPE}")]
+    Partitioned(Signature),
+    #[error(
+        "it has both {0} and {1}, so what it holds is ambiguous. Remove the stale one with wipefs, \
+         {OR_WIPE}"
+    )]
+    Ambiguous(Signature, Signature),
+    #[error(
+        "its {0} superblock is damaged, or was never finished. Check it with {tool}, {OR_WIPE}",
+        tool = if .0 == "xfs" { "xfs_repair" } else { "e2fsck" }
+    )]
+    Damaged(String),
+    #[error(
+        "there is {}, so the primary is probably damaged. {}, {OR_WIPE}",
+        Self::name_backup(*.0, .1), Self::repair(*.0, .1)
+    )]
+    Backup(u64, Backup),
+    #[error(
+        "it has no filesystem, but there is unknown data at byte {0}. Use it as a raw block \
+         volume, {OR_WIPE}"
+    )]
+    Data(u64),
+    #[error(
+        "it has no filesystem, but there are random bytes at byte {0}, which may be encrypted \
+         data. Use it as a raw block volume, {OR_WIPE}"
+    )]
+    Noise(u64),
+    #[error(
+        "it reads as empty, but it has been used on this node, so its data may be out of reach \
+         rather than gone. Check the disk. If it was emptied on purpose, run blockctl forget"
+    )]
+    Used,
+    #[error("it has no filesystem, and {0}")]
+    Banned(Ban),
+}
+
+/// What rules out formatting even an empty device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Ban {
+    #[error("the stage is read-only. Stage it writable once")]
+    ReadOnly,
+    #[error(
+        "the agent's config has filesystem.format = \"never\". Format it by hand, or change that"
+    )]
+    Config,
+    #[error("it has the mount option x-blockagent.format=never. Format it by hand, or remove that")]
+    MountOption,
+    #[error("a publish never formats. Stage the volume first")]
+    Publish,
+}
+
+impl Refusal {
+    pub fn action(&self) -> &'static str {
+        match self {
+            Self::OtherFilesystem { .. } | Self::Ambiguous(..) | Self::Damaged(_) => "mounting",
+            _ => "formatting",
+        }
+    }
+
+    pub(super) fn name_backup(offset: u64, backup: &Backup) -> String {
+        match backup {
+            Backup::Ext(superblock) => {
+                let name = if superblock.is_ext4 { "ext4" } else { "ext3" };
+                format!("an {name} backup superblock at byte {offset}")
+            }
+            Backup::Xfs => format!("an XFS backup superblock at byte {offset}"),
+            Backup::Other(name) => format!("a backup {name} at byte {offset}"),
+        }
+    }
+
+    fn repair(offset: u64, backup: &Backup) -> String {
+        match backup {
+            Backup::Ext(superblock) => {
+                let size = superblock.block_size;
+                format!("Check it with e2fsck -b {} -B {size}", offset / size)
+            }
+            Backup::Xfs => "Check it with xfs_repair".into(),
+            Backup::Other(_) => "Repair it from that copy".into(),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+use uuid::Uuid;
+
+use super::*;
+use crate::filesystem::ext;
+
+const OURS: Uuid = Uuid::from_u128(1);
+const THEIRS: Uuid = Uuid::from_u128(2);
+
+fn signature(name: &str) -> Signature {
+    Signature { name: name.into(), is_partition_table: name == "gpt", ..Signature::default() }
+}
+
+fn ext_superblock(uuid: Uuid) -> ext::Superblock {
+    let mut superblock = ext::Superblock::default();
+    (superblock.uuid, superblock.block_size, superblock.is_ext4) = (uuid, 4096, true);
+    superblock
+}
+
+fn finished(names: &[&str]) -> Evidence {
+    let contents = Contents::Finished(Superblock::Ext(ext_superblock(OURS)));
+    Evidence {
+        signatures: names.iter().map(|name| signature(name)).collect(),
+        marker: None,
+        contents,
+    }
+}
+
+fn surveyed(survey: Survey) -> Evidence {
+    Evidence { contents: Contents::Other { unfinished_xfs: None, survey }, ..Evidence::of_holes() }
+}
+
+fn signed(signature: Signature, evidence: Evidence) -> Evidence {
+    Evidence { signatures: vec![signature], ..evidence }
+}
+
+fn marked(filesystem: Filesystem, evidence: Evidence) -> Evidence {
+    Evidence { marker: Some(Intent { filesystem, uuid: OURS }), ..evidence }
+}
+
+fn ext_debris(uuid: Uuid, journal: Journal) -> Survey {
+    let backups = vec![(1 << 27, Backup::Ext(ext_superblock(uuid)))];
+    Survey { backups, data: vec![4096, 1 << 27], journal, ..Survey::default() }
+}
+
+fn unfinished_xfs(uuid: Uuid) -> Evidence {
+    let survey = Survey { data: vec![0], head_has_data: true, ..Survey::default() };
+    let contents = Contents::Other { unfinished_xfs: Some(uuid), survey };
+    signed(signature("xfs"), Evidence { contents, ..Evidence::of_holes() })
+}
+
+#[track_caller]
+fn assert_verdict(evidence: &Evidence, policy: Policy, expected: &str) {
+    let outcome = match verdict(evidence, policy) {
+        Verdict::Use(filesystem, _) => format!("USE {filesystem}"),
+        Verdict::Format(_) => "FORMAT".into(),
+        Verdict::Refuse(refusal) => refusal.to_string(),
+    };
+    assert!(outcome.contains(expected), "wanted {expected:?}, got {outcome:?}");
+}
+
+#[test]
+fn only_one_supported_filesystem_of_the_right_type_is_used() {
+    let wanting = |wanted| Policy { wanted, ..Policy::default() };
+    let cases = [
+        (finished(&["ext4"]), None, "USE ext4"),
+        (finished(&["ext3"]), Some(Filesystem::Ext3), "USE ext3"),
+        (finished(&["ext4"]), Some(Filesystem::Xfs), "holds ext4, but xfs was asked for"),
+        (finished(&["ext2"]), None, "a signature of ext2"),
+        (finished(&["ext4", "gpt"]), None, "both a signature of ext4 and a partition table (gpt)"),
+        (finished(&["xfs"]), None, "damaged"),
+        (finished(&[]), None, "damaged"),
+    ];
+    for (evidence, wanted, expected) in cases {
+        assert_verdict(&evidence, wanting(wanted), expected);
+    }
+}
+
+#[test]
+fn only_what_is_proven_empty_is_formatted() {
+    let blank = || surveyed(Survey::default());
+    let noise = || surveyed(Survey { noise: Some(0), ..Survey::default() });
+    let by_chance = Signature { could_be_chance: true, ..signature("atari") };
+    let plain = Policy::default();
+    let ebs = Policy { noise_is_blank: true, ..plain };
+    let used = Policy { history: History { used: true, ..History::default() }, ..plain };
+    let cases = [
+        (blank(), plain, "FORMAT"),
+        (Evidence::of_holes(), plain, "FORMAT"),
+        (blank(), used, "blockctl forget"),
+        (Evidence::of_holes(), used, "blockctl forget"),
+        (blank(), Policy { ban: Some(Ban::ReadOnly), ..plain }, "read-only"),
+        (noise(), plain, "random bytes at byte 0"),
+        (noise(), ebs, "FORMAT"),
+        (signed(by_chance.clone(), noise()), ebs, "FORMAT"),
+        (signed(by_chance, noise()), plain, "atari"),
+        (signed(signature("crypto_LUKS"), noise()), ebs, "crypto_LUKS"),
+        (signed(signature("gpt"), blank()), plain, "Name a partition"),
+        (signed(signature("ext4"), blank()), plain, "ext4 superblock is damaged"),
+        (surveyed(Survey { data: vec![8192], ..Survey::default() }), ebs, "data at byte 8192"),
+        (surveyed(ext_debris(OURS, Journal::Fresh)), plain, "e2fsck -b 32768"),
+    ];
+    for (evidence, policy, expected) in cases {
+        assert_verdict(&evidence, policy, expected);
+    }
+}
+
+#[test]
+fn a_marker_excuses_only_the_debris_of_its_own_mkfs() {
+    let ext4 = |survey| marked(Filesystem::Ext4, surveyed(survey));
+    let xfs = |evidence| marked(Filesystem::Xfs, evidence);
+    let data = || Survey { data: vec![4096], ..Survey::default() };
+    let cases = [
+        (ext4(data()), "FORMAT"),
+        (ext4(ext_debris(OURS, Journal::Fresh)), "FORMAT"),
+        (ext4(ext_debris(OURS, Journal::Used)), "backup superblock"),
+        (ext4(ext_debris(OURS, Journal::Missing)), "backup superblock"),
+        (ext4(ext_debris(THEIRS, Journal::Fresh)), "backup superblock"),
+        (ext4(Survey { journal: Journal::Used, ..data() }), "unknown data"),
+        (ext4(Survey { has_dense_data: true, ..data() }), "unknown data"),
+        (ext4(Survey { head_has_data: true, ..data() }), "unknown data"),
+        (ext4(Survey { noise: Some(0), ..Survey::default() }), "random bytes"),
+        (signed(signature("btrfs"), ext4(data())), "btrfs"),
+        (xfs(unfinished_xfs(OURS)), "FORMAT"),
+        (xfs(unfinished_xfs(THEIRS)), "never finished"),
+        (xfs(surveyed(data())), "unknown data"),
+        (unfinished_xfs(OURS), "never finished"),
+    ];
+    let used =
+        Policy { history: History { used: true, ..History::default() }, ..Policy::default() };
+    for (evidence, expected) in cases {
+        assert_verdict(&evidence, Policy::default(), expected);
+        assert_verdict(&evidence, used, "blockctl wipe");
+    }
+}

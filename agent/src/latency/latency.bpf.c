@@ -1,0 +1,172 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// Counts each completed block request of a followed disk into that disk's histograms.
+//
+// The kernel stamps a request when it makes it, so one tracepoint is enough. Nothing is kept for
+// each request: there is no table to overflow, and a requeue needs no handling.
+//
+// The kernel skips a program that is already running on this CPU, as when a completion interrupts
+// another. So a second program follows the first, and counts what that one was skipped for.
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define SECTION(name) __attribute__((section(name), used))
+#define INLINE inline __attribute__((always_inline))
+
+// Only the fields that are read. The loader finds where they are in the running kernel.
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+struct gendisk {
+    int major;
+    int first_minor;
+    u64 diskseq; // From Linux 5.15.
+};
+
+struct request_queue {
+    struct gendisk *disk; // From Linux 5.15.
+};
+
+struct block_device {
+    u32 bd_dev;
+};
+
+struct request {
+    struct request_queue *q;
+    struct gendisk *rq_disk; // Until Linux 5.16.
+    struct block_device *part;
+    u32 cmd_flags;
+    u32 __data_len;
+    u64 __sector;
+    u64 start_time_ns;
+};
+#pragma clang attribute pop
+
+#define KERNEL_HAS(field) __builtin_preserve_field_info(field, 2)
+
+enum { REQ_OP_MASK = 0xff, REQ_OP_READ = 0, REQ_OP_WRITE, REQ_OP_FLUSH, REQ_OP_DISCARD };
+enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_ARRAY = 2, BPF_F_NO_PREALLOC = 1 };
+
+static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
+static u64 (*const bpf_ktime_get_ns)(void) = (void *)5;
+
+// program.rs has the same numbers and layout, and the loader checks the size.
+enum { OPERATIONS = 4, BOUNDS = 22, FIRST_BOUND_NS = 16000, MOST_DISKS = 4096 };
+
+struct tally {
+    u64 nanoseconds;
+    u64 errors;
+    // Each bound is twice the one before. The last bucket has none.
+    u64 buckets[BOUNDS + 1];
+};
+
+struct followed {
+    // The volume's part of the disk.
+    u64 first_sector;
+    u64 end_sector;
+    // By REQ_OP.
+    struct tally tallies[OPERATIONS];
+};
+
+// The loader reads a map's settings from the types of these fields.
+struct {
+    int (*type)[BPF_MAP_TYPE_HASH];
+    int (*map_flags)[BPF_F_NO_PREALLOC];
+    int (*max_entries)[MOST_DISKS];
+    u64 *key;
+    struct followed *value;
+} disks SECTION(".maps");
+
+// The first program leaves each request's token here, for the second to find a moment later.
+// It goes in two slots, since another request may take one of them meanwhile.
+enum { TOKEN_SLOT_BITS = 14 };
+struct {
+    int (*type)[BPF_MAP_TYPE_ARRAY];
+    int (*max_entries)[1 << TOKEN_SLOT_BITS];
+    u32 *key;
+    u64 *value;
+} tokens SECTION(".maps");
+
+// The sequence number, which unlike the device number is never reused.
+static INLINE u64 key_of(const struct gendisk *disk) {
+    if (KERNEL_HAS(disk->diskseq)) {
+        return disk->diskseq;
+    }
+    return (u64)disk->major << 32 | (u32)disk->first_minor;
+}
+
+static INLINE u64 bucket_of(u64 nanoseconds) {
+    u64 bucket = 0;
+    while (bucket < BOUNDS && nanoseconds > (u64)FIRST_BOUND_NS << bucket) {
+        bucket++;
+    }
+    return bucket;
+}
+
+static INLINE u64 *slot_of(u64 token, int nth) {
+    const u32 slot = token << (nth * TOKEN_SLOT_BITS) >> (64 - TOKEN_SLOT_BITS);
+    return bpf_map_lookup_elem(&tokens, &slot);
+}
+
+static INLINE int count(const u64 *arguments, const int is_first) {
+    const struct request *request = (const struct request *)arguments[0];
+    const int failed = (u32)arguments[1] != 0;
+    const u32 bytes_done = (u32)arguments[2];
+
+    const struct gendisk *disk = KERNEL_HAS(request->rq_disk) ? request->rq_disk : request->q->disk;
+    if (!disk) {
+        return 0;
+    }
+    const u64 key = key_of(disk);
+    struct followed *followed = bpf_map_lookup_elem(&disks, &key);
+    const u64 operation = request->cmd_flags & REQ_OP_MASK;
+    if (!followed || operation >= OPERATIONS) {
+        return 0;
+    }
+
+    // A flush has no data, and is for the whole disk.
+    if (operation != REQ_OP_FLUSH) {
+        // A write that waited for a flush ends once more, with no bytes. So does a bare fsync.
+        const int is_last_part = bytes_done != 0 && bytes_done >= request->__data_len;
+        // With the queue's iostats off, a request has no `part`, and its stamp may be stale.
+        const int is_stamped = request->part != 0;
+        const u64 sector = request->__sector;
+        if (!is_last_part || !is_stamped || sector < followed->first_sector ||
+            sector >= followed->end_sector) {
+            return 0;
+        }
+    }
+
+    const u64 started = request->start_time_ns;
+    const u64 mix = 0x9E3779B97F4A7C15;
+    const u64 token = (((started * mix) + request->__sector) * mix + key) * mix;
+    u64 *one = slot_of(token, 0);
+    if (!one || (!is_first && *one == token)) {
+        return 0;
+    }
+    u64 *other = slot_of(token, 1);
+    if (!other || (!is_first && *other == token)) {
+        return 0;
+    }
+    *one = token;
+    *other = token;
+
+    const u64 now = bpf_ktime_get_ns();
+    // This clock is read without a lock, and can be a little behind the stamp's.
+    const u64 took = now > started ? now - started : 0;
+    struct tally *tally = &followed->tallies[operation];
+    __sync_fetch_and_add(&tally->buckets[bucket_of(took)], 1);
+    __sync_fetch_and_add(&tally->nanoseconds, took);
+    if (failed) {
+        __sync_fetch_and_add(&tally->errors, 1);
+    }
+    return 0;
+}
+
+SECTION("tp_btf/block_rq_complete")
+int count_request(const u64 *arguments) { return count(arguments, 1); }
+
+SECTION("tp_btf/block_rq_complete")
+int count_skipped(const u64 *arguments) { return count(arguments, 0); }
+
+// The kernel lets only a program under the GPL read its structures.
+const char program_license[] SECTION("license") = "GPL";

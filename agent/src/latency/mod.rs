@@ -1,0 +1,80 @@
+//! Times each request to a staged volume, with an eBPF program. The counts are in the kernel's
+//! memory, so reading them never waits for a device. They start from zero at each stage, and at
+//! each start of the agent.
+
+mod program;
+mod queues;
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use self::program::Program;
+pub use self::program::{OPERATIONS, Tallies, Unavailable};
+use crate::device::Instance;
+use crate::id::VolumeId;
+use crate::lock;
+
+pub enum Tracer {
+    On(Box<Mutex<Tracing>>),
+    /// By the config.
+    Off,
+    Unavailable(Unavailable),
+}
+
+pub struct Tracing {
+    program: Program,
+    volumes: HashMap<VolumeId, Followed>,
+}
+
+struct Followed {
+    device: Instance,
+    keys: Vec<u64>,
+}
+
+impl Tracer {
+    pub fn start(wanted: bool) -> Self {
+        match wanted.then(Program::load) {
+            None => Self::Off,
+            Some(Err(why)) => Self::Unavailable(why),
+            Some(Ok(program)) => {
+                Self::On(Box::new(Mutex::new(Tracing { program, volumes: HashMap::new() })))
+            }
+        }
+    }
+
+    /// Changes nothing if the volume is already followed on this device. A failure costs only the
+    /// volume's histograms, so it is logged.
+    pub fn follow(&self, id: &VolumeId, device: &Instance) {
+        let Self::On(state) = self else { return };
+        if lock(state).volumes.get(id).is_some_and(|followed| followed.device == *device) {
+            return;
+        }
+        self.forget(id);
+        let Some(node) = device.node() else { return };
+        let untraced =
+            |why: String| tracing::warn!(volume_id = %id, "no latency histograms: {why}");
+        let keys = queues::keys(&node.whole()).map_err(untraced).unwrap_or_default();
+        let sectors = queues::sectors(&node);
+
+        let Tracing { program, volumes } = &mut *lock(state);
+        // On Linux 5.14 the key is the device number, which a volume whose disk is gone may hold.
+        volumes.values_mut().for_each(|other| other.keys.retain(|key| !keys.contains(key)));
+        if let Err(error) = keys.iter().try_for_each(|&key| program.start(key, &sectors)) {
+            untraced(format!("{:#}", anyhow::Error::from(error)));
+        }
+        volumes.insert(id.clone(), Followed { device: device.clone(), keys });
+    }
+
+    pub fn forget(&self, id: &VolumeId) {
+        let Self::On(state) = self else { return };
+        let Tracing { program, volumes } = &mut *lock(state);
+        volumes.remove(id).into_iter().flat_map(|it| it.keys).for_each(|key| program.stop(key));
+    }
+
+    /// `None` unless the volume is traced.
+    pub fn tallies(&self, id: &VolumeId) -> Option<Tallies> {
+        let Self::On(state) = self else { return None };
+        let state = lock(state);
+        state.program.read(&state.volumes.get(id)?.keys)
+    }
+}

@@ -1,0 +1,139 @@
+//! Loads `latency.bpf.c`, and reads and writes its map.
+
+use std::error::Error;
+use std::ops::Range;
+use std::{array, iter};
+
+use aya::maps::{HashMap, MapData, MapError};
+use aya::programs::BtfTracePoint;
+use aya::{Btf, Ebpf};
+use rustix::thread::CapabilitySet;
+
+use crate::sys::heap;
+use crate::sys::process::has_capability;
+
+/// Empty if the build found no clang.
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/latency.bpf.o"));
+
+/// In the order of the kernel's numbers for them.
+pub const OPERATIONS: [&str; 4] = ["read", "write", "flush", "discard"];
+const BOUNDS: usize = 22;
+const FIRST_BOUND_MICROSECONDS: u32 = 16;
+
+/// `struct followed`: two words for the sectors, and then each operation's `struct tally`.
+type Followed = [u64; 2 + OPERATIONS.len() * TALLY_WORDS];
+const TALLY_WORDS: usize = 2 + BOUNDS + 1;
+
+/// The completed requests of one operation.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub nanoseconds: u64,
+    pub errors: u64,
+    counts: [u64; BOUNDS + 1],
+}
+
+pub type Tallies = [Tally; OPERATIONS.len()];
+
+impl Tally {
+    /// Each bucket's upper bound in seconds, and its own count.
+    pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
+        let bounds = (0..BOUNDS).map(|index| f64::from(FIRST_BOUND_MICROSECONDS << index) / 1e6);
+        bounds.chain([f64::INFINITY]).zip(self.counts)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    #[error("this agent was built without clang")]
+    NotBuilt,
+    #[error("the agent lacks CAP_BPF or CAP_PERFMON")]
+    NoCapability,
+    #[error("the kernel's BTF cannot be read ({0})")]
+    NoBtf(String),
+    #[error("the kernel refused the eBPF program ({0})")]
+    Refused(String),
+}
+
+impl Unavailable {
+    pub fn fix(&self) -> &'static str {
+        match self {
+            Self::NotBuilt => "Install clang, and build it again",
+            Self::NoCapability => "Add both to its CapabilityBoundingSet",
+            Self::NoBtf(_) => "Use a kernel built with CONFIG_DEBUG_INFO_BTF",
+            Self::Refused(_) => {
+                "Allow the agent the bpf system call, which a filter, a security module or \
+                 lockdown may forbid"
+            }
+        }
+    }
+}
+
+/// Attached until it is dropped, or the agent ends.
+pub struct Program {
+    disks: HashMap<MapData, u64, Followed>,
+    _attached: Ebpf,
+}
+
+impl Program {
+    pub fn load() -> Result<Self, Unavailable> {
+        if OBJECT.is_empty() {
+            return Err(Unavailable::NotBuilt);
+        }
+        let may_trace = has_capability(CapabilitySet::BPF | CapabilitySet::PERFMON);
+        if !may_trace && !has_capability(CapabilitySet::SYS_ADMIN) {
+            return Err(Unavailable::NoCapability);
+        }
+        heap::give_back_after(|| {
+            // The loader parses the BTF for itself. In this order, the two copies never coexist.
+            let loaded = Ebpf::load(OBJECT);
+            let btf = Btf::from_sys_fs().map_err(|error| Unavailable::NoBtf(summary(&error)))?;
+            let attached = loaded.map_err(Box::from).and_then(|ebpf| Self::attach(ebpf, &btf));
+            attached.map_err(|error| Unavailable::Refused(summary(&*error)))
+        })
+    }
+
+    fn attach(mut ebpf: Ebpf, btf: &Btf) -> Result<Self, Box<dyn Error>> {
+        let disks = ebpf.take_map("disks").ok_or("it has no map")?.try_into()?;
+        // They run in the order in which they are attached.
+        for name in ["count_request", "count_skipped"] {
+            let program: &mut BtfTracePoint =
+                ebpf.program_mut(name).ok_or("it lacks a function")?.try_into()?;
+            program.load("block_rq_complete", btf)?;
+            program.attach()?;
+        }
+        Ok(Self { disks, _attached: ebpf })
+    }
+
+    /// Counts the requests to these sectors of a disk, from zero.
+    pub fn start(&mut self, key: u64, sectors: &Range<u64>) -> Result<(), MapError> {
+        let mut followed: Followed = [0; _];
+        (followed[0], followed[1]) = (sectors.start, sectors.end);
+        self.disks.insert(key, followed, 0)
+    }
+
+    pub fn stop(&mut self, key: u64) {
+        drop(self.disks.remove(&key));
+    }
+
+    /// The sum over these disks.
+    pub fn read(&self, keys: &[u64]) -> Option<Tallies> {
+        let each = keys.iter().filter_map(|key| self.disks.get(key, 0).ok());
+        let sum = each.reduce(|a, b| array::from_fn(|word| a[word].wrapping_add(b[word])))?;
+        Some(array::from_fn(|operation| {
+            let words = &sum[2 + operation * TALLY_WORDS..];
+            let counts = array::from_fn(|bucket| words[2 + bucket]);
+            Tally { nanoseconds: words[0], errors: words[1], counts }
+        }))
+    }
+}
+
+/// The error and its root cause on one line. Of a verifier's long log, the end says what is wrong.
+fn summary(error: &(dyn Error + 'static)) -> String {
+    let text = error.to_string();
+    let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+    let end = lines[lines.len().saturating_sub(4)..].join("; ");
+    match iter::successors(error.source(), |&cause| cause.source()).last() {
+        Some(cause) => format!("{end}: {cause}"),
+        None => end,
+    }
+}

@@ -1,0 +1,131 @@
+//! EBS volumes' own statistics, under the names that the EBS CSI driver gives them.
+//!
+//! A volume has at most one question outstanding, which later scrapes share. So a hung device holds
+//! one thread, and only its own series are missing.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::Duration;
+use std::{fs, io};
+
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+use super::sheet::Sheet;
+use crate::device::Instance;
+use crate::device::ebs::Statistics;
+use crate::id::VolumeId;
+use crate::lock;
+
+const PATIENCE: Duration = Duration::from_millis(250);
+/// Nitro puts the instance's id here, which spares a call to the metadata service.
+const ASSET_TAG: &str = "/sys/devices/virtual/dmi/id/board_asset_tag";
+
+pub struct Ebs {
+    instance_id: String,
+    questions: Mutex<HashMap<VolumeId, Question>>,
+}
+
+#[derive(Clone)]
+pub struct Question {
+    device: Instance,
+    asked: Instant,
+    answer: watch::Receiver<Option<Result<Statistics, String>>>,
+}
+
+impl Ebs {
+    pub fn new() -> Self {
+        let tag = fs::read_to_string(ASSET_TAG).unwrap_or_default();
+        let instance_id = if tag.starts_with("i-") { tag.trim().into() } else { String::new() };
+        Self { instance_id, questions: Mutex::default() }
+    }
+
+    /// Starts `read` for each of `volumes` that is not still answering, and forgets all others.
+    pub fn ask(
+        &self,
+        volumes: impl Iterator<Item = (VolumeId, Instance)>,
+        read: fn(&Instance) -> io::Result<Statistics>,
+    ) -> Vec<(VolumeId, Question)> {
+        let mut questions = lock(&self.questions);
+        let ask = |(id, device): (VolumeId, Instance)| {
+            let last = questions.remove(&id).filter(|last| last.device == device);
+            let has_failed = match last.as_ref().map(|it| it.answer.borrow().clone()) {
+                Some(None) => return last.map(|last| (id, last)),
+                answer => matches!(answer, Some(Some(Err(_)))),
+            };
+            let (reply, answer) = watch::channel(None);
+            let question = Question { device: device.clone(), asked: Instant::now(), answer };
+            let volume_id = id.clone();
+            tokio::task::spawn_blocking(move || {
+                let result = read(&device).map_err(|error| error.to_string());
+                if let (Err(error), false) = (&result, has_failed) {
+                    tracing::warn!(%volume_id, "cannot read its EBS statistics: {error}");
+                }
+                reply.send_replace(Some(result));
+            });
+            Some((id, question))
+        };
+        let asked: Vec<_> = volumes.filter_map(ask).collect();
+        *questions = asked.iter().cloned().collect();
+        asked
+    }
+
+    pub async fn describe(&self, sheet: &mut Sheet, questions: Vec<(VolumeId, Question)>) {
+        for (id, Question { asked, mut answer, .. }) in questions {
+            drop(timeout_at(asked + PATIENCE, answer.wait_for(Option::is_some)).await);
+            if let Some(Ok(statistics)) = &*answer.borrow() {
+                let labels = [("instance_id", &*self.instance_id), ("volume_id", id.as_str())];
+                describe(sheet, &labels, statistics);
+            }
+        }
+    }
+}
+
+fn describe(sheet: &mut Sheet, labels: &[(&str, &str)], page: &Statistics) {
+    let seconds = |microseconds: u64| microseconds as f64 / 1e6;
+    let (read, write) = (&page.read, &page.write);
+    let counters = [
+        ("aws_ebs_csi_read_ops_total", "Completed reads.", read.operations as f64),
+        ("aws_ebs_csi_write_ops_total", "Completed writes.", write.operations as f64),
+        ("aws_ebs_csi_read_bytes_total", "Bytes read.", read.bytes as f64),
+        ("aws_ebs_csi_write_bytes_total", "Bytes written.", write.bytes as f64),
+        ("aws_ebs_csi_read_seconds_total", "Time spent on reads.", seconds(read.time)),
+        ("aws_ebs_csi_write_seconds_total", "Time spent on writes.", seconds(write.time)),
+        (
+            "aws_ebs_csi_exceeded_iops_seconds_total",
+            "Time with demand over the volume's IOPS limit.",
+            seconds(page.over_volume_iops),
+        ),
+        (
+            "aws_ebs_csi_exceeded_tp_seconds_total",
+            "Time with demand over the volume's throughput limit.",
+            seconds(page.over_volume_throughput),
+        ),
+        (
+            "aws_ebs_csi_ec2_exceeded_iops_seconds_total",
+            "Time with demand over the instance's IOPS limit.",
+            seconds(page.over_instance_iops),
+        ),
+        (
+            "aws_ebs_csi_ec2_exceeded_tp_seconds_total",
+            "Time with demand over the instance's throughput limit.",
+            seconds(page.over_instance_throughput),
+        ),
+    ];
+    counters.into_iter().for_each(|(name, help, value)| sheet.counter(name, help, labels, value));
+    let waiting = page.queue_length as f64;
+    sheet.gauge("aws_ebs_csi_volume_queue_length", "Requests under way.", labels, waiting);
+
+    let histograms = [
+        ("aws_ebs_csi_read_io_latency_seconds", "How long reads took, by the device.", read),
+        ("aws_ebs_csi_write_io_latency_seconds", "How long writes took, by the device.", write),
+    ];
+    for (name, help, direction) in histograms {
+        let bins = direction.bins.iter().map(|&(upper, count)| (seconds(upper), count.into()));
+        sheet.histogram(name, help, labels, bins, seconds(direction.time));
+    }
+}
+
+#[cfg(test)]
+#[path = "ebs_tests.rs"]
+mod tests;

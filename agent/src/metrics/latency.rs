@@ -1,0 +1,30 @@
+//! The series that come from tracing requests.
+
+use super::sheet::Sheet;
+use crate::id::VolumeId;
+use crate::latency::{OPERATIONS, Tracer};
+
+pub fn describe_tracer(sheet: &mut Sheet, tracer: &Tracer) {
+    let is_on = f64::from(matches!(tracer, Tracer::On(_)));
+    sheet.gauge("blockagent_latency_tracing_active", "Whether requests are timed.", &[], is_on);
+}
+
+pub fn describe(sheet: &mut Sheet, tracer: &Tracer, id: &VolumeId) {
+    for (op, tally) in OPERATIONS.into_iter().zip(tracer.tallies(id).into_iter().flatten()) {
+        let labels = [("volume_id", id.as_str()), ("op", op)];
+        sheet.histogram(
+            "blockagent_device_io_latency_seconds",
+            "How long each request took, from entering the device's queue to its completion.",
+            &labels,
+            tally.buckets(),
+            tally.nanoseconds as f64 / 1e9,
+        );
+        let errors = tally.errors as f64;
+        sheet.counter(
+            "blockagent_device_io_errors_total",
+            "Requests that failed.",
+            &labels,
+            errors,
+        );
+    }
+}

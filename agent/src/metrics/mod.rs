@@ -1,0 +1,130 @@
+//! Prometheus metrics. Those of volumes are read afresh for each scrape, so a volume's series end
+//! when it leaves.
+
+mod ebs;
+pub mod http;
+mod latency;
+mod sheet;
+mod volumes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
+};
+
+use tonic::Code;
+
+use self::ebs::Ebs;
+use self::sheet::Sheet;
+use crate::device::Node;
+use crate::device::ebs::Statistics;
+use crate::id::{Kind, VolumeId};
+use crate::threads::Threads;
+use crate::volume::{Report, Volumes};
+
+const SECONDS: [f64; 16] = [
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
+];
+const LONGEST_WAIT_FOR_THE_POOL: Duration = Duration::from_secs(1);
+
+pub struct Metrics {
+    volumes: Arc<Volumes>,
+    ebs: Ebs,
+    registry: Registry,
+    durations: HistogramVec,
+    results: IntCounterVec,
+    disk_waits: Histogram,
+    refusals: IntCounter,
+    /// Asks the pool's filesystem for its space, which may hang.
+    pool_reader: Threads,
+}
+
+impl Metrics {
+    pub fn new(volumes: Arc<Volumes>) -> prometheus::Result<Self> {
+        let seconds = |name, help| HistogramOpts::new(name, help).buckets(SECONDS.into());
+        let durations =
+            seconds("blockagent_operation_duration_seconds", "How long operations took.");
+        let results = Opts::new("blockagent_operations_total", "Operations that ended, by result.");
+        let waits =
+            seconds("blockagent_disk_wait_seconds", "How long calls waited for an absent disk.");
+        let refusals = "Stages refused because of what the device holds.";
+        let metrics = Self {
+            volumes,
+            ebs: Ebs::new(),
+            registry: Registry::new(),
+            durations: HistogramVec::new(durations, &["operation"])?,
+            results: IntCounterVec::new(results, &["operation", "result"])?,
+            disk_waits: Histogram::with_opts(waits)?,
+            refusals: IntCounter::new("blockagent_format_refusals_total", refusals)?,
+            pool_reader: Threads::new(1),
+        };
+        metrics.registry.register(Box::new(metrics.durations.clone()))?;
+        metrics.registry.register(Box::new(metrics.results.clone()))?;
+        metrics.registry.register(Box::new(metrics.disk_waits.clone()))?;
+        metrics.registry.register(Box::new(metrics.refusals.clone()))?;
+        Ok(metrics)
+    }
+
+    pub fn observe_operation(&self, operation: &str, result: Code, took: Duration) {
+        self.durations.with_label_values(&[operation]).observe(took.as_secs_f64());
+        self.results.with_label_values(&[operation, &snake_case(&format!("{result:?}"))]).inc();
+    }
+
+    pub fn observe_disk_wait(&self, waited: Duration) {
+        self.disk_waits.observe(waited.as_secs_f64());
+    }
+
+    pub fn count_refusal(&self) {
+        self.refusals.inc();
+    }
+
+    /// The text format. With a kind, only that kind's volumes are in it.
+    pub async fn render(&self, kind: Option<Kind>) -> String {
+        let mut sheet = Sheet::default();
+        let version = [("version", env!("CARGO_PKG_VERSION"))];
+        sheet.gauge("blockagent_build_info", "The agent's version.", &version, 1.0);
+        latency::describe_tracer(&mut sheet, self.volumes.tracer());
+        // First, so that the devices answer while the rest is gathered.
+        let questions = (kind != Some(Kind::Pool)).then(|| self.ask_ebs_volumes());
+        let describe = |report: Report| {
+            volumes::describe(&mut sheet, &report);
+            latency::describe(&mut sheet, self.volumes.tracer(), &report.id);
+        };
+        self.volumes.each_report(self.volumes.ids(kind), describe).await;
+        self.ebs.describe(&mut sheet, questions.unwrap_or_default()).await;
+        if kind != Some(Kind::Disk)
+            && let Ok(Some(space)) =
+                tokio::time::timeout(LONGEST_WAIT_FOR_THE_POOL, self.pool_space()).await
+        {
+            volumes::describe_pool(&mut sheet, &space);
+        }
+        let mut page = String::new();
+        if let Err(error) = TextEncoder::new().encode_utf8(&self.registry.gather(), &mut page) {
+            tracing::error!("cannot encode the metrics: {error}");
+        }
+        sheet.append_to(&mut page);
+        page
+    }
+
+    fn ask_ebs_volumes(&self) -> Vec<(VolumeId, ebs::Question)> {
+        let disks = self.volumes.staged().into_iter().filter(|it| it.id.kind() == Kind::Disk);
+        let ebs = disks.filter(|it| Node::numbered(it.disk).is_some_and(|disk| disk.is_ebs()));
+        self.ebs.ask(ebs.map(|it| (it.id, it.device)), Statistics::read)
+    }
+
+    async fn pool_space(&self) -> Option<crate::pool::Space> {
+        let volumes = Arc::clone(&self.volumes);
+        self.pool_reader.run(move || volumes.pool.space().ok()).await?
+    }
+}
+
+fn snake_case(name: &str) -> String {
+    let mut snake = String::new();
+    for (index, letter) in name.char_indices() {
+        snake.extend((index > 0 && letter.is_ascii_uppercase()).then_some('_'));
+        snake.push(letter.to_ascii_lowercase());
+    }
+    snake
+}

@@ -1,0 +1,148 @@
+//! The series of each volume, and of the pool.
+
+use super::sheet::Sheet;
+use crate::filesystem::Filesystem;
+use crate::id::Kind;
+use crate::pool::{ObjectName, Space};
+use crate::volume::{Report, Staged};
+
+pub fn describe(sheet: &mut Sheet, report: &Report) {
+    let id = ("volume_id", report.id.as_str());
+    info(sheet, report);
+    let usage = report.usage.as_ref();
+    let gauges = [
+        ("blockagent_volume_size_bytes", "The volume's size.", Some(report.size)),
+        (
+            "blockagent_volume_allocated_bytes",
+            "What the image takes in the pool.",
+            report.entry.as_ref().map(|it| it.allocated),
+        ),
+        (
+            "blockagent_filesystem_size_bytes",
+            "The filesystem's size.",
+            usage.map(|it| it.total_bytes),
+        ),
+        ("blockagent_filesystem_used_bytes", "Bytes in use.", usage.map(|it| it.used_bytes)),
+        (
+            "blockagent_filesystem_available_bytes",
+            "Bytes that can be written.",
+            usage.map(|it| it.available_bytes),
+        ),
+        ("blockagent_filesystem_inodes", "Inodes in all.", usage.map(|it| it.total_inodes)),
+        ("blockagent_filesystem_used_inodes", "Inodes in use.", usage.map(|it| it.used_inodes())),
+    ];
+    for (name, help, value) in gauges {
+        value.into_iter().for_each(|value| sheet.gauge(name, help, &[id], value as f64));
+    }
+
+    let mut problems: Vec<_> = report.problems.iter().collect();
+    problems.dedup_by_key(|problem| problem.reason);
+    for problem in problems {
+        let severity = if problem.is_error() { "error" } else { "warning" };
+        let labels = [id, ("reason", problem.reason.name()), ("severity", severity)];
+        sheet.gauge(
+            "blockagent_volume_problem",
+            "Present while the volume has this problem.",
+            &labels,
+            1.0,
+        );
+    }
+    if let (Some(staged), Some(reading)) = (&report.staged, &report.reading) {
+        counters(sheet, staged, &reading.counters);
+    }
+}
+
+pub fn describe_pool(sheet: &mut Sheet, space: &Space) {
+    let gauges = [
+        ("blockagent_pool_size_bytes", "The size of the pool's filesystem.", space.total),
+        ("blockagent_pool_free_bytes", "Free space on the pool's filesystem.", space.free),
+        ("blockagent_pool_reserve_bytes", "Free space that the pool leaves alone.", space.reserve),
+        (
+            "blockagent_pool_provisioned_bytes",
+            "The sizes of all volumes plus the data in all snapshots.",
+            space.provisioned,
+        ),
+        (
+            "blockagent_pool_available_bytes",
+            "The largest sparse volume that can be created.",
+            space.available(),
+        ),
+        ("blockagent_pool_volumes", "Volumes in the pool.", space.volumes as u64),
+        ("blockagent_pool_snapshots", "Snapshots in the pool.", space.snapshots as u64),
+    ];
+    gauges.into_iter().for_each(|(name, help, value)| sheet.gauge(name, help, &[], value as f64));
+}
+
+/// One series for each volume, so that a join on `volume_id` is always one to one.
+fn info(sheet: &mut Sheet, report: &Report) {
+    let (record, staged) =
+        (report.entry.as_ref().map(|entry| &entry.record), report.staged.as_ref());
+    let claim = record.and_then(|record| record.claim.as_ref());
+    let pod = staged.and_then(|staged| staged.publications.values().find_map(|it| it.pod.as_ref()));
+    let name = |object: Option<&ObjectName>| object.map(|it| it.name.clone()).unwrap_or_default();
+    let (claim_name, pod_name) = (name(claim), name(pod));
+    let device = staged.map(|it| it.device_path().display().to_string()).unwrap_or_default();
+    let labels = [
+        ("volume_id", report.id.as_str()),
+        ("kind", if report.id.kind() == Kind::Disk { "disk" } else { "pool" }),
+        ("name", record.map_or("", |record| &record.name)),
+        ("device", &device),
+        ("filesystem", staged.map_or("", |it| it.filesystem.map_or("block", Filesystem::name))),
+        ("claim_namespace", claim.map_or("", |it| &it.namespace)),
+        ("claim_name", &claim_name),
+        ("pod_namespace", pod.map_or("", |it| &it.namespace)),
+        ("pod_name", &pod_name),
+    ];
+    sheet.gauge("blockagent_volume_info", "What a volume is, and whose.", &labels, 1.0);
+}
+
+/// The kernel's own counts, since the stage. They come from memory, so a hung device has them too.
+fn counters(sheet: &mut Sheet, staged: &Staged, now: &[u64]) {
+    if now.len() < 17 {
+        return;
+    }
+    let since = |field: usize| {
+        now[field].wrapping_sub(staged.counters_before.get(field).copied().unwrap_or(0))
+    };
+    // The kernel prints times as 32 bits of milliseconds.
+    let seconds = |field| f64::from(since(field) as u32) / 1000.0;
+    let id = ("volume_id", staged.id.as_str());
+
+    // The fields for requests, sectors and time.
+    let operations = [
+        ("read", 0, Some(2), 3),
+        ("write", 4, Some(6), 7),
+        ("discard", 11, Some(13), 14),
+        ("flush", 15, None, 16),
+    ];
+    for (op, requests, sectors, time) in operations {
+        let labels = [id, ("op", op)];
+        sheet.counter(
+            "blockagent_device_operations_total",
+            "Completed requests.",
+            &labels,
+            since(requests) as f64,
+        );
+        sheet.counter(
+            "blockagent_device_time_seconds_total",
+            "Time spent on requests.",
+            &labels,
+            seconds(time),
+        );
+        if let Some(sectors) = sectors {
+            sheet.counter(
+                "blockagent_device_bytes_total",
+                "Bytes in completed requests.",
+                &labels,
+                since(sectors) as f64 * 512.0,
+            );
+        }
+    }
+    sheet.gauge("blockagent_device_in_flight", "Requests under way.", &[id], now[8] as f64);
+    sheet.counter(
+        "blockagent_device_busy_seconds_total",
+        "Time with a request under way.",
+        &[id],
+        seconds(9),
+    );
+}

@@ -1,0 +1,47 @@
+//! Mounts: where they may go, what options they may have, and making and removing them.
+
+mod attach;
+mod confine;
+mod occupant;
+mod options;
+#[cfg(test)]
+mod property_tests;
+pub mod table;
+
+use std::path::PathBuf;
+
+pub use attach::{Detached, Prepared, Shape};
+pub use confine::{ConfinedPath, PathError, Roots};
+pub use occupant::{MountRoot, Mounted, Occupant};
+pub use options::{MountOptions, OptionError};
+
+use crate::sys::Failure;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Path(#[from] PathError),
+    #[error(transparent)]
+    Option(#[from] OptionError),
+    #[error(
+        "{path} is not empty, and a mount would hide what is there. Move that, or use another path"
+    )]
+    NotEmpty { path: PathBuf },
+    #[error("{path} is not {wanted}. Remove it, or use another path")]
+    WrongShape { path: PathBuf, wanted: Shape },
+    #[error("something else is mounted at {path}. Unmount that, or use another path")]
+    Occupied { path: PathBuf },
+    #[error("{path} is no longer a mount of this volume; try again")]
+    Moved { path: PathBuf },
+    #[error("{path} is busy. Stop what is using it (fuser -m shows that), and try again")]
+    Busy { path: PathBuf },
+    #[error("this kernel has no {0} driver. Load or install its module")]
+    NoDriver(&'static str),
+    #[error(
+        "the kernel would not mount {device} as {filesystem}: {reason}. Its log (dmesg) has the \
+         cause; check the mount options, and then the filesystem"
+    )]
+    Refused { device: PathBuf, filesystem: &'static str, reason: String },
+    #[error(transparent)]
+    System(#[from] Failure),
+}

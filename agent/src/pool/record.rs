@@ -1,0 +1,48 @@
+//! What `record.json` holds, for a volume and a snapshot alike.
+
+use serde::{Deserialize, Serialize};
+
+use crate::filesystem::{Filesystem, History};
+use crate::id::VolumeId;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub name: String,
+    pub created_unix_seconds: u64,
+    /// At creation. Growth changes only the image's length, which takes one atomic step.
+    pub size_bytes: u64,
+    /// Never changes, and is inherited: a filesystem or partition table inside depends on it.
+    pub sector_size: u32,
+    pub preallocated: bool,
+    pub purpose: Purpose,
+    /// The snapshot or volume that it is a copy of, which may be gone.
+    pub source: Option<VolumeId>,
+    pub claim: Option<ObjectName>,
+    pub history: History,
+    /// A size that was refused while the volume was published.
+    pub pending_size_bytes: Option<u64>,
+}
+
+/// What a volume was created for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Purpose {
+    Block,
+    Filesystem(Option<Filesystem>),
+}
+
+impl Purpose {
+    pub fn filesystem(self) -> Option<Filesystem> {
+        match self {
+            Self::Block => None,
+            Self::Filesystem(filesystem) => filesystem,
+        }
+    }
+}
+
+/// A Kubernetes object, as a caller named it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObjectName {
+    pub namespace: String,
+    pub name: String,
+}

@@ -1,0 +1,225 @@
+//! The pool's accounting: a reserve that stays free, and a limit on overcommit.
+
+use std::mem;
+
+use super::{Entry, Error, Ledger, MOST_ENTRIES, Pool};
+use crate::config::Reserve;
+use crate::id::{Kind, VolumeId};
+use crate::lock;
+use crate::sys::{Doing, Failure};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Space {
+    pub total: u64,
+    pub free: u64,
+    pub reserve: u64,
+    pub overcommit: f64,
+    /// The sizes of all volumes, and the data in all snapshots.
+    pub provisioned: u64,
+    pub volumes: usize,
+    pub snapshots: usize,
+}
+
+impl Space {
+    /// What may still be written.
+    pub fn spare(&self) -> u64 {
+        self.free.saturating_sub(self.reserve)
+    }
+
+    /// The largest sparse volume that can be made. Other users of the filesystem lower it too.
+    pub fn available(&self) -> u64 {
+        let scaled = |bytes: u64| (bytes as f64 * self.overcommit) as u64;
+        let unpromised =
+            scaled(self.total.saturating_sub(self.reserve)).saturating_sub(self.provisioned);
+        whole_mebibytes(unpromised.min(scaled(self.spare())))
+    }
+
+    pub fn available_preallocated(&self) -> u64 {
+        self.available().min(whole_mebibytes(self.writable()))
+    }
+
+    /// The filesystem needs a little of what is spare for an image's extents and its record.
+    fn writable(&self) -> u64 {
+        self.spare().saturating_sub(self.spare() / 256 + (64 << 10))
+    }
+
+    /// Under a twentieth of the pool is left above the reserve.
+    pub fn is_nearly_full(&self) -> bool {
+        self.spare() < self.total / 20
+    }
+}
+
+fn whole_mebibytes(bytes: u64) -> u64 {
+    bytes >> 20 << 20
+}
+
+/// What an operation adds to the pool.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Charge {
+    pub provisioned: u64,
+    /// What it will write or allocate at once.
+    pub written: u64,
+    pub entries: usize,
+}
+
+/// Counts a charge until it is dropped, so that two operations cannot both take the last room.
+pub struct Promise<'a>(&'a Pool, Charge);
+
+impl Promise<'_> {
+    /// Counts the entry in place of the charge, so that nobody sees both and is refused for it.
+    pub(super) fn keep(&mut self, id: &VolumeId, entry: &Entry) {
+        let mut ledger = lock(&self.0.ledger);
+        ledger.entries.insert(id.clone(), Some(entry.clone()));
+        ledger.release(mem::take(&mut self.1));
+    }
+}
+
+impl Drop for Promise<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.ledger).release(self.1);
+    }
+}
+
+impl Pool {
+    pub fn space(&self) -> Result<Space, Failure> {
+        let space = self.filesystem_space()?;
+        Ok(lock(&self.ledger).count(space))
+    }
+
+    /// Without the ledger's part, which takes time for every entry.
+    pub fn filesystem_space(&self) -> Result<Space, Failure> {
+        let dir = &self.config.dir;
+        let stat = rustix::fs::statvfs(dir).doing(format_args!("measure {}", dir.display()))?;
+        let (total, free) = (stat.f_blocks * stat.f_frsize, stat.f_bavail * stat.f_frsize);
+        let reserve = match self.config.reserve {
+            Reserve::Percent(percent) => (total as f64 * percent / 100.0) as u64,
+            Reserve::Bytes(bytes) => bytes,
+        };
+        Ok(Space { total, free, reserve, overcommit: self.config.overcommit, ..Space::default() })
+    }
+
+    pub(super) fn promise(&self, charge: Charge) -> Result<Promise<'_>, Error> {
+        self.promise_within(|| self.filesystem_space(), charge)
+    }
+
+    /// The ledger is not locked during `measure`, which may hang.
+    fn promise_within(
+        &self,
+        measure: impl FnOnce() -> Result<Space, Failure>,
+        charge: Charge,
+    ) -> Result<Promise<'_>, Error> {
+        let released_before = lock(&self.ledger).released_bytes;
+        let space = measure()?;
+        let mut ledger = lock(&self.ledger);
+        let space = ledger.count(space);
+        // Work that has just ended may have taken its space after the measurement.
+        let unseen = ledger.released_bytes.wrapping_sub(released_before);
+        let unwritten = space.writable().saturating_sub(ledger.promised.written + unseen);
+        if charge.entries > 0 && ledger.entries.len() + ledger.promised.entries >= MOST_ENTRIES {
+            return Err(Error::TooMany);
+        } else if space.spare() == 0 {
+            return Err(Error::Full);
+        } else if charge.provisioned > space.available() {
+            return Err(Error::NoRoom { needed: charge.provisioned, available: space.available() });
+        } else if charge.written > unwritten {
+            return Err(Error::NoRoom { needed: charge.written, available: unwritten });
+        }
+        ledger.promised.provisioned += charge.provisioned;
+        ledger.promised.written += charge.written;
+        ledger.promised.entries += charge.entries;
+        Ok(Promise(self, charge))
+    }
+}
+
+impl Ledger {
+    fn release(&mut self, charge: Charge) {
+        self.promised.provisioned -= charge.provisioned;
+        self.promised.written -= charge.written;
+        self.promised.entries -= charge.entries;
+        self.released_bytes = self.released_bytes.wrapping_add(charge.written);
+    }
+
+    fn count(&self, mut space: Space) -> Space {
+        space.provisioned = self.promised.provisioned;
+        for (id, entry) in &self.entries {
+            let (count, bytes) = match id.kind() {
+                Kind::Snapshot => (&mut space.snapshots, entry.as_ref().map(|it| it.allocated)),
+                _ => (&mut space.volumes, entry.as_ref().map(|it| it.size)),
+            };
+            *count += 1;
+            space.provisioned = space.provisioned.saturating_add(bytes.unwrap_or(0));
+        }
+        space
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pool::{Purpose, Record};
+
+    const GIB: u64 = 1 << 30;
+
+    fn empty_pool() -> Pool {
+        Pool {
+            config: Default::default(),
+            ledger: Default::default(),
+            features: Default::default(),
+        }
+    }
+
+    fn all_free() -> Result<Space, Failure> {
+        Ok(Space { total: 10 * GIB, free: 10 * GIB, overcommit: 2.0, ..Space::default() })
+    }
+
+    #[test]
+    fn room_taken_while_the_filesystem_is_measured_is_not_promised_again() {
+        let (pool, charge) = (empty_pool(), Charge { written: 6 * GIB, ..Charge::default() });
+        let first = pool.promise_within(all_free, charge).unwrap();
+        let outdated = || all_free().inspect(|_| drop(first));
+        assert!(matches!(pool.promise_within(outdated, charge), Err(Error::NoRoom { .. })));
+        pool.promise_within(all_free, charge).unwrap();
+    }
+
+    #[test]
+    fn a_new_volume_is_counted_once_before_and_after_its_promise_is_kept() {
+        let pool = empty_pool();
+        let provisioned = || lock(&pool.ledger).count(Space::default()).provisioned;
+        let charge = Charge { provisioned: GIB, written: 0, entries: 1 };
+        let mut promise = pool.promise_within(all_free, charge).unwrap();
+        assert_eq!(provisioned(), GIB);
+
+        let record = Record {
+            name: "data".into(),
+            created_unix_seconds: 0,
+            size_bytes: GIB,
+            sector_size: 512,
+            preallocated: false,
+            purpose: Purpose::Block,
+            source: None,
+            claim: None,
+            history: Default::default(),
+            pending_size_bytes: None,
+        };
+        let entry = Entry { record, size: GIB, allocated: 0 };
+        promise.keep(&VolumeId::for_pool_volume("data"), &entry);
+        assert_eq!(provisioned(), GIB);
+        drop(promise);
+        assert_eq!(provisioned(), GIB);
+    }
+
+    #[test]
+    fn capacity_is_true_to_the_reserve_and_to_the_overcommit() {
+        // Free and provisioned, then available, of 100 GiB with 10 reserved and an overcommit of 2.
+        for (free, provisioned, available) in
+            [(100, 0, 180), (100, 150, 30), (20, 50, 20), (10, 0, 0), (100, 200, 0)]
+        {
+            let (total, reserve, free, provisioned) =
+                (100 * GIB, 10 * GIB, free * GIB, provisioned * GIB);
+            let space =
+                Space { total, free, reserve, overcommit: 2.0, provisioned, ..Space::default() };
+            assert_eq!(space.available(), available * GIB);
+            assert!(space.available_preallocated() <= space.spare().min(space.available()));
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Records: one versioned JSON file each, replaced in one step.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::crash;
+use crate::sys::{Doing, Failure, found};
+
+/// The newest format that this release reads, and the one that it writes.
+const VERSION: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "the record {path} is corrupt ({reason}) and was left as it is. Restore it from a backup, \
+         or repair it by hand"
+    )]
+    Corrupt { path: PathBuf, reason: String },
+    #[error(
+        "the record {path} has format version {version}, and this release reads up to {VERSION}. \
+         Upgrade blockagent"
+    )]
+    Newer { path: PathBuf, version: u32 },
+    #[error(transparent)]
+    System(#[from] Failure),
+}
+
+/// Whether a change must survive a power cut. Records of live mounts need not: the mounts will not.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sync {
+    Durable,
+    Volatile,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    let bytes = found(fs::read(path)).doing(format_args!("read {}", path.display()))?;
+    bytes.map(|bytes| parse(path, &bytes)).transpose()
+}
+
+fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u32,
+    }
+    let corrupt = |reason: String| Error::Corrupt { path: path.to_owned(), reason };
+    let header: Header = serde_json::from_slice(bytes).map_err(|e| corrupt(e.to_string()))?;
+    match header.version {
+        0 => Err(corrupt("there is no version 0".into())),
+        VERSION => serde_json::from_slice(bytes).map_err(|e| corrupt(e.to_string())),
+        version => Err(Error::Newer { path: path.to_owned(), version }),
+    }
+}
+
+/// Callers read a record before they write it, which is what keeps a newer one from being replaced.
+pub fn write<T: Serialize>(path: &Path, record: &T, sync: Sync) -> Result<(), Failure> {
+    let draft = draft_of(path);
+    let replace = || {
+        let mut json = serde_json::to_vec_pretty(&Versioned { version: VERSION, record })?;
+        json.push(b'\n');
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(&json)?;
+        if sync == Sync::Durable {
+            file.sync_all()?;
+        }
+        crash::point("record.drafted");
+        fs::rename(&draft, path)
+    };
+    replace()
+        .inspect_err(|_| drop(fs::remove_file(&draft)))
+        .doing(format_args!("write {}", path.display()))?;
+    sync_parent(path, sync)
+}
+
+/// Returns whether there was a record.
+pub fn remove(path: &Path, sync: Sync) -> Result<bool, Failure> {
+    let removed = found(fs::remove_file(path)).doing(format_args!("remove {}", path.display()))?;
+    if removed.is_some() {
+        sync_parent(path, sync)?;
+    }
+    Ok(removed.is_some())
+}
+
+/// Makes a folder of records that only root can enter, clears the drafts that a crash left in it,
+/// and lists the records.
+pub fn open_folder(dir: &Path) -> Result<Vec<PathBuf>, Failure> {
+    make_folder(dir, 0o700)?;
+    let mut records = Vec::new();
+    for entry in fs::read_dir(dir).doing(format_args!("list {}", dir.display()))? {
+        let path = entry.doing(format_args!("list {}", dir.display()))?.path();
+        match path.extension().and_then(|extension| extension.to_str()) {
+            Some("json") => records.push(path),
+            Some("draft") => drop(remove(&path, Sync::Volatile)?),
+            _ => {}
+        }
+    }
+    Ok(records)
+}
+
+/// Makes `dir` with `mode`, durably. Missing parents get 0755, as a socket may lie beneath them.
+pub fn make_folder(dir: &Path, mode: u32) -> Result<(), Failure> {
+    if dir.is_dir() {
+        return Ok(());
+    }
+    if let Some(parent) = dir.parent() {
+        make_folder(parent, 0o755)?;
+    }
+    let made = DirBuilder::new().recursive(true).mode(mode).create(dir);
+    made.doing(format_args!("make the folder {}", dir.display()))?;
+    sync_parent(dir, Sync::Durable)
+}
+
+pub fn draft_of(path: &Path) -> PathBuf {
+    path.with_extension("draft")
+}
+
+pub fn sync_parent(path: &Path, sync: Sync) -> Result<(), Failure> {
+    match path.parent() {
+        Some(dir) if sync == Sync::Durable => {
+            File::open(dir).and_then(|d| d.sync_all()).doing(format_args!("sync {}", dir.display()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The time as records hold it.
+pub fn unix_seconds() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Sample {
+        size: u64,
+    }
+
+    #[test]
+    fn a_record_comes_back_as_written() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("a.json");
+        assert_eq!(read::<Sample>(&path).unwrap(), None);
+        write(&path, &Sample { size: u64::MAX }, Sync::Durable).unwrap();
+        assert_eq!(read(&path).unwrap(), Some(Sample { size: u64::MAX }));
+        assert_eq!(open_folder(dir.path()).unwrap(), [path]);
+    }
+
+    #[test]
+    fn a_newer_or_corrupt_record_is_refused_by_name() {
+        let cases: [(&[u8], &str); 4] = [
+            (br#"{"version": 2, "shape": "new"}"#, "/a.json has format version 2"),
+            (br#"{"version": 1}"#, "/a.json is corrupt (missing field `size`"),
+            (br#"{"size": 1}"#, "/a.json is corrupt (missing field `version`"),
+            (b"\0\0", "/a.json is corrupt"),
+        ];
+        for (bytes, expected) in cases {
+            let message = parse::<Sample>(Path::new("/a.json"), bytes).unwrap_err().to_string();
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}

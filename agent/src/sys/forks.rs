@@ -1,0 +1,37 @@
+//! Keeps exclusive opens clear of forks.
+//!
+//! Between fork and exec a child holds a copy of every descriptor. If one of them is an O_EXCL open
+//! of a device, the device stays claimed after we close ours, and the mkfs or mount that follows
+//! fails with EBUSY. A lock would let one stuck device hold up every other, so overlaps are
+//! detected and repeated instead.
+
+use std::io;
+use std::process::{Child, Command};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+static STARTED: AtomicU64 = AtomicU64::new(0);
+static FINISHED: AtomicU64 = AtomicU64::new(0);
+
+pub fn spawn(command: &mut Command) -> io::Result<Child> {
+    STARTED.fetch_add(1, SeqCst);
+    #[expect(clippy::disallowed_methods, reason = "this is the one place")]
+    let child = command.spawn();
+    FINISHED.fetch_add(1, SeqCst);
+    child
+}
+
+/// Runs `open_and_close` until it succeeds with no fork under way. Fails with EBUSY if the device
+/// stays claimed.
+pub fn claim_and_let_go(open_and_close: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    loop {
+        let overlapped = super::while_busy(|| {
+            let finished = FINISHED.load(SeqCst);
+            open_and_close().map(|()| STARTED.load(SeqCst) != finished)
+        })?;
+        if !overlapped {
+            return Ok(());
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+}

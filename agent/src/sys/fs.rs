@@ -1,0 +1,104 @@
+//! Filesystem and mount calls that rustix lacks.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr;
+
+use linux_raw_sys::ioctl::{EXT4_IOC_RESIZE_FS, FIFREEZE, FITHAW};
+use rustix::ioctl::opcode;
+use rustix::mount::MountAttrFlags;
+
+use super::ioctl;
+
+/// Freezes the filesystem that holds `dir`. Fails with EBUSY if it is frozen already.
+pub fn freeze(dir: &File) -> io::Result<()> {
+    // SAFETY: FIFREEZE ignores its argument.
+    unsafe { ioctl(dir.as_fd(), FIFREEZE, ptr::null_mut::<()>()) }.map(drop)
+}
+
+/// Returns whether the filesystem was frozen.
+pub fn thaw(dir: &File) -> io::Result<bool> {
+    // SAFETY: FITHAW ignores its argument.
+    match unsafe { ioctl(dir.as_fd(), FITHAW, ptr::null_mut::<()>()) } {
+        Ok(_) => Ok(true),
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+pub fn ext_grow(dir: &File, mut blocks: u64) -> io::Result<()> {
+    // SAFETY: EXT4_IOC_RESIZE_FS reads one u64.
+    unsafe { ioctl(dir.as_fd(), EXT4_IOC_RESIZE_FS, &raw mut blocks) }.map(drop)
+}
+
+/// `struct xfs_fsop_geom`.
+#[repr(C)]
+#[derive(Default)]
+pub struct XfsGeometry {
+    pub block_size: u32,
+    _realtime_extent_size: u32,
+    pub group_blocks: u32,
+    _counts_and_sizes: [u32; 4],
+    inode_percent: u32,
+    pub data_blocks: u64,
+    _rest: [u64; 27],
+}
+
+/// `struct xfs_growfs_data`.
+#[repr(C)]
+struct XfsGrowth {
+    blocks: u64,
+    inode_percent: u32,
+}
+
+const _: () = assert!(size_of::<XfsGeometry>() == 256 && size_of::<XfsGrowth>() == 16);
+
+pub fn xfs_geometry(dir: &File) -> io::Result<XfsGeometry> {
+    let mut geometry = XfsGeometry::default();
+    // SAFETY: XFS_IOC_FSGEOMETRY writes one `xfs_fsop_geom`.
+    unsafe { ioctl(dir.as_fd(), opcode::read::<XfsGeometry>(b'X', 126), &raw mut geometry) }?;
+    Ok(geometry)
+}
+
+pub fn xfs_grow(dir: &File, geometry: &XfsGeometry, blocks: u64) -> io::Result<()> {
+    let mut growth = XfsGrowth { blocks, inode_percent: geometry.inode_percent };
+    // SAFETY: XFS_IOC_FSGROWFSDATA reads one `xfs_growfs_data`.
+    unsafe { ioctl(dir.as_fd(), opcode::write::<XfsGrowth>(b'X', 110), &raw mut growth) }.map(drop)
+}
+
+/// Changes the flags of the one mount that `mount` is open on.
+pub fn mount_setattr(
+    mount: impl AsFd,
+    set: MountAttrFlags,
+    clear: MountAttrFlags,
+) -> io::Result<()> {
+    // `struct mount_attr`: set, clear, propagation, user namespace.
+    let attributes: [u64; 4] = [set.bits().into(), clear.bits().into(), 0, 0];
+    // SAFETY: the path is a C string, and the kernel reads the given number of bytes of attributes.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_fd().as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            attributes.as_ptr(),
+            size_of_val(&attributes),
+        )
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// True only if `file` is the sole open of its inode on the whole system, loop devices included.
+/// The kernel grants a write lease on just that condition.
+pub fn is_sole_opener(file: &File) -> bool {
+    let fcntl = |command: u32, argument: i32| {
+        // SAFETY: both commands used here take a plain number.
+        unsafe { libc::fcntl(file.as_raw_fd(), command.cast_signed(), argument) == 0 }
+    };
+    use linux_raw_sys::general::{F_SETLEASE, F_SETSIG};
+    // An open during the lease signals us. SIGIO would be fatal, whereas SIGURG is ignored.
+    fcntl(F_SETSIG, libc::SIGURG)
+        && fcntl(F_SETLEASE, libc::F_WRLCK)
+        && fcntl(F_SETLEASE, libc::F_UNLCK)
+}

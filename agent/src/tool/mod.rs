@@ -1,0 +1,174 @@
+//! The one place that starts a process: mkfs, e2fsck and resize2fs.
+//!
+//! A tool writes its output to a file named after its volume, and holds that file's lock for as
+//! long as it lives. So a tool that outlives a killed agent is not hit by SIGPIPE halfway through a
+//! resize, and the next agent can wait for it.
+
+mod program;
+mod scope;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Condvar, Mutex};
+use std::time::Duration;
+
+use blockagent_proto::size::Size;
+
+pub use program::{Program, Programs, Tool, Unusable};
+pub use scope::launch_if_asked;
+
+use crate::id::VolumeId;
+use crate::sys::{self, Doing, Failure, found};
+use crate::{lock, store};
+
+const MOST_AT_ONCE: usize = 16;
+const LONGEST_WAIT_FOR_A_SLOT: Duration = Duration::from_secs(60);
+const OUTPUT_TAIL_BYTES: u64 = 600;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Unusable(#[from] Unusable),
+    #[error("{MOST_AT_ONCE} mkfs or fsck programs are running already; try again")]
+    TooMany,
+    #[error("{tool} was killed by signal {signal}; try again")]
+    Killed { tool: Tool, signal: i32 },
+    #[error(
+        "{tool} was killed for lack of memory. Free some, or raise tools.memory_limit in the \
+         agent's config, which is {limit}"
+    )]
+    OutOfMemory { tool: Tool, limit: Size },
+    #[error(transparent)]
+    System(#[from] Failure),
+}
+
+/// How a tool ended by itself.
+#[derive(Debug)]
+pub struct Exit {
+    pub code: i32,
+    /// The end of what it printed, on one line.
+    pub output: String,
+}
+
+pub struct Tools {
+    pub programs: Programs,
+    dir: PathBuf,
+    memory_limit: u64,
+    running: Mutex<usize>,
+    slot_freed: Condvar,
+}
+
+impl Tools {
+    pub fn new(dir: PathBuf, memory_limit: u64) -> Result<Self, Failure> {
+        store::make_folder(&dir, 0o700)?;
+        let programs = Programs::default();
+        Ok(Self { programs, dir, memory_limit, running: Mutex::new(0), slot_freed: Condvar::new() })
+    }
+
+    /// Runs `program` on a volume's device, to its end.
+    pub fn run(&self, id: &VolumeId, program: &Program, args: &[String]) -> Result<Exit, Error> {
+        let _slot = self.take_slot()?;
+        let path = self.dir.join(id.file_name());
+        let open = File::options().read(true).write(true).create(true).truncate(true).open(&path);
+        let mut output = open.doing(format_args!("create {}", path.display()))?;
+        let tool = program.tool;
+        tracing::info!(volume_id = %id, "running {tool} {}", args.join(" "));
+
+        let memory_kills = scope::memory_kills();
+        let status = output
+            .lock()
+            .and_then(|()| self.start(id, program, args, &output))
+            .inspect(|_| crate::crash::point("tool.started"))
+            .and_then(|mut child| child.wait());
+        let output = tail(&mut output);
+        fs::remove_file(&path).doing(format_args!("remove {}", path.display()))?;
+        let status = status.doing(format_args!("run {}", program.path.display()))?;
+        match (status.code(), status.signal().unwrap_or_default()) {
+            (Some(code), _) => Ok(Exit { code, output }),
+            (None, libc::SIGKILL) if scope::memory_kills() > memory_kills => {
+                Err(Error::OutOfMemory { tool, limit: Size(self.memory_limit) })
+            }
+            (None, signal) => Err(Error::Killed { tool, signal }),
+        }
+    }
+
+    fn start(
+        &self,
+        id: &VolumeId,
+        program: &Program,
+        args: &[String],
+        output: &File,
+    ) -> io::Result<Child> {
+        if !scope::is_available() {
+            return start_plainly(&program.path, args, output);
+        }
+        let (launcher, complaints) = scope::launcher(id, program, self.memory_limit)?;
+        let child = spawn(launcher, args, output)?;
+        if let Some(why) = io::read_to_string(complaints).ok().filter(|why| !why.is_empty()) {
+            tracing::warn!(volume_id = %id, "{} runs with no memory limit: {why}", program.tool);
+        }
+        Ok(child)
+    }
+
+    /// Waits for any tool that an earlier agent left running on this volume.
+    pub fn wait_for_orphan(&self, id: &VolumeId) -> Result<(), Failure> {
+        let path = self.dir.join(id.file_name());
+        let wait = || {
+            let Some(output) = found(File::open(&path))? else { return Ok(()) };
+            if output.try_lock().is_err() {
+                tracing::warn!(volume_id = %id, "waiting for a tool that an earlier agent started");
+                output.lock()?;
+            }
+            fs::remove_file(&path)
+        };
+        wait().doing(format_args!("wait for the tool that holds {}", path.display()))
+    }
+
+    fn take_slot(&self) -> Result<Slot<'_>, Error> {
+        let full = |running: &mut usize| *running >= MOST_AT_ONCE;
+        let waited =
+            self.slot_freed.wait_timeout_while(lock(&self.running), LONGEST_WAIT_FOR_A_SLOT, full);
+        match waited {
+            Ok((mut running, wait)) if !wait.timed_out() => *running += 1,
+            _ => return Err(Error::TooMany),
+        }
+        Ok(Slot(self))
+    }
+}
+
+struct Slot<'a>(&'a Tools);
+
+impl Drop for Slot<'_> {
+    fn drop(&mut self) {
+        *lock(&self.0.running) -= 1;
+        self.0.slot_freed.notify_one();
+    }
+}
+
+fn start_plainly(program: &Path, args: &[String], output: &File) -> io::Result<Child> {
+    let mut command = Command::new(program);
+    command.stdin(Stdio::null());
+    spawn(command, args, output)
+}
+
+fn spawn(mut command: Command, args: &[String], output: &File) -> io::Result<Child> {
+    command.args(args).env("LC_ALL", "C").env_remove("NOTIFY_SOCKET");
+    command.stdout(output.try_clone()?).stderr(output.try_clone()?);
+    // In a group of its own, a tool is spared the Ctrl-C that stops an agent on a terminal.
+    sys::forks::spawn(command.process_group(0))
+}
+
+fn tail(output: &mut File) -> String {
+    let mut bytes = Vec::new();
+    let read = output
+        .metadata()
+        .and_then(|file| output.seek(SeekFrom::Start(file.len().saturating_sub(OUTPUT_TAIL_BYTES))))
+        .and_then(|_| output.take(OUTPUT_TAIL_BYTES).read_to_end(&mut bytes));
+    match read {
+        Ok(_) => String::from_utf8_lossy(&bytes).split_whitespace().collect::<Vec<_>>().join(" "),
+        Err(error) => format!("(its output cannot be read: {error})"),
+    }
+}

@@ -1,0 +1,168 @@
+//! Finds each tool, and proves that it runs before anything depends on it.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use std::{env, fmt, io, thread};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::lock;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const LONGEST_TRIAL: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Tool {
+    MkfsExt4,
+    MkfsExt3,
+    MkfsXfs,
+    E2fsck,
+    Resize2fs,
+}
+
+impl Tool {
+    pub const ALL: [Self; 5] =
+        [Self::MkfsExt4, Self::MkfsExt3, Self::MkfsXfs, Self::E2fsck, Self::Resize2fs];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::MkfsExt4 => "mkfs.ext4",
+            Self::MkfsExt3 => "mkfs.ext3",
+            Self::MkfsXfs => "mkfs.xfs",
+            Self::E2fsck => "e2fsck",
+            Self::Resize2fs => "resize2fs",
+        }
+    }
+}
+
+impl fmt::Display for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// A tool that has been seen to run.
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub tool: Tool,
+    pub path: PathBuf,
+    /// Major and minor.
+    pub version: (u32, u32),
+    /// Inode and change time, which tell when the file has been replaced.
+    stamp: (u64, i64, i64),
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{problem}. {}", self.fix())]
+pub struct Unusable {
+    tool: Tool,
+    pub problem: String,
+}
+
+impl Unusable {
+    pub fn fix(&self) -> String {
+        let package = if self.tool == Tool::MkfsXfs { "xfsprogs" } else { "e2fsprogs" };
+        format!("Install or reinstall the {package} package for {}", env::consts::ARCH)
+    }
+}
+
+/// The last trial of each tool.
+#[derive(Default)]
+pub struct Programs(Mutex<HashMap<Tool, Result<Program, Unusable>>>);
+
+impl Programs {
+    /// The tool, tried again unless the very same file passed before.
+    pub fn usable(&self, tool: Tool) -> Result<Program, Unusable> {
+        match self.last_trial(tool) {
+            Some(Ok(program)) if stamp(&program.path) == Some(program.stamp) => Ok(program),
+            _ => self.try_again(tool),
+        }
+    }
+
+    pub fn last_trial(&self, tool: Tool) -> Option<Result<Program, Unusable>> {
+        lock(&self.0).get(&tool).cloned()
+    }
+
+    pub fn try_all(&self) {
+        thread::scope(|scope| {
+            for tool in Tool::ALL {
+                scope.spawn(move || self.try_again(tool));
+            }
+        });
+    }
+
+    fn try_again(&self, tool: Tool) -> Result<Program, Unusable> {
+        let result = trial(tool).map_err(|problem| Unusable { tool, problem });
+        lock(&self.0).insert(tool, result.clone());
+        result
+    }
+}
+
+fn stamp(path: &Path) -> Option<(u64, i64, i64)> {
+    fs::metadata(path).ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
+}
+
+fn trial(tool: Tool) -> Result<Program, String> {
+    let search = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
+    let (path, stamp) = env::split_paths(&search)
+        .filter(|dir| dir.is_absolute())
+        .map(|dir| dir.join(tool.name()))
+        .find_map(|path| stamp(&path).map(|stamp| (path, stamp)))
+        .ok_or_else(|| format!("{tool} is missing from the agent's PATH ({})", search.display()))?;
+
+    let shown = path.display();
+    let output = ask_version(tool, &path).map_err(|error| match error.raw_os_error() {
+        Some(libc::EACCES) => format!("{shown} is not executable"),
+        Some(libc::ENOEXEC) => format!("{shown} is built for another architecture, or is damaged"),
+        Some(libc::ENOENT) => {
+            format!("{shown} lacks its loader, so it may be built for another architecture")
+        }
+        _ => format!("{shown} does not run: {error}"),
+    })?;
+    match version(&output) {
+        Some(version) => Ok(Program { tool, path, version, stamp }),
+        None => Err(format!("{shown} did not give its version, but said {output:?}")),
+    }
+}
+
+fn ask_version(tool: Tool, path: &Path) -> io::Result<String> {
+    // resize2fs has no flag for this. It prints its version before its usage, and then fails.
+    let args = if tool == Tool::Resize2fs { vec![] } else { vec!["-V".to_owned()] };
+    let mut output = File::from(memfd_create("version", MemfdFlags::CLOEXEC)?);
+    let mut child = super::start_plainly(path, &args, &output)?;
+    let start = Instant::now();
+    while child.try_wait()?.is_none() {
+        if start.elapsed() > LONGEST_TRIAL {
+            child.kill()?;
+            child.wait()?;
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+    Ok(super::tail(&mut output))
+}
+
+/// Reads `mke2fs 1.47.0 (5-Feb-2023)` and `mkfs.xfs version 6.1.0`.
+fn version(output: &str) -> Option<(u32, u32)> {
+    output.split_whitespace().find_map(|word| {
+        let mut numbers = word.split(['.', '-']).map(str::parse);
+        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_read_and_loader_errors_are_not_versions() {
+        assert_eq!(version("mke2fs 1.47.0 (5-Feb-2023) Using EXT2FS"), Some((1, 47)));
+        assert_eq!(version("resize2fs 1.47-WIP (1-Jan-2023) Usage: resize2fs"), Some((1, 47)));
+        assert_eq!(version("mkfs.xfs version 6.13.0"), Some((6, 13)));
+        assert_eq!(version("error while loading shared libraries: libinih.so.1.2"), None);
+    }
+}

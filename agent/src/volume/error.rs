@@ -1,0 +1,141 @@
+//! Why an operation failed, and what to do about it.
+
+use std::path::PathBuf;
+
+use blockagent_proto::size::Size;
+
+use super::Problem;
+use crate::device::{self, Node};
+use crate::id::VolumeId;
+use crate::mount::{self, OptionError, PathError};
+use crate::sys::Failure;
+use crate::{filesystem, pool, store};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no such volume on this node. blockctl volumes lists those that there are")]
+    NoSuchVolume,
+    #[error("its source {0} is not in this node's pool. Name a volume or snapshot that is")]
+    NoSuchSource(VolumeId),
+    #[error("it is neither staged nor published at {0:?}. Give a path where it is")]
+    NotAt(PathBuf),
+    #[error("it is not at that path: {0}")]
+    Unreachable(PathError),
+
+    #[error("its source holds {found}, so a copy cannot be {wanted}. Ask for {found}")]
+    UnlikeSource { found: filesystem::Filesystem, wanted: filesystem::Filesystem },
+    #[error("the name is taken by one with another {0}. Delete that, or use another name")]
+    NameTaken(&'static str),
+    #[error("it is staged there already, but {0}. Unstage it first")]
+    StagedOtherwise(String),
+    #[error("it is published at {target} already, but {difference}. Unpublish it first")]
+    PublishedOtherwise { target: PathBuf, difference: &'static str },
+
+    #[error("it cannot be published like this, as it is staged {0}. Stage it again to match")]
+    UnlikeStage(String),
+    #[error("it is staged at {0}. Use that path, or unstage it there first")]
+    StagedElsewhere(PathBuf),
+    #[error("it has been unstaged. Stage it before publishing it")]
+    Unstaged,
+    #[error("it is still published at {0}. Unpublish it there first")]
+    StillPublished(PathBuf),
+    #[error("it is published at {0}, and may have a single writer only. Unpublish it there first")]
+    SingleWriter(PathBuf),
+    #[error("it has {0} targets, which is the limit. Unpublish some")]
+    TooManyTargets(usize),
+    #[error("it is in use, on {0}. Unpublish and unstage it first, as blockctl unmount does")]
+    InUse(String),
+    #[error(
+        "what is mounted at {0} is not this volume, so it was left alone. Check the id and the path"
+    )]
+    NotOurs(PathBuf),
+
+    #[error(
+        "a mount of its earlier device, now gone, remains at {0}. Unpublish and unstage it first"
+    )]
+    DeadMount(PathBuf),
+    #[error("{disk} is in use by the host: {holder}. Release it, or name another disk")]
+    HostUses { disk: Node, holder: String },
+    #[error("{disk} is in use as the volume {other}. Use that id, or unstage it first")]
+    Alias { disk: Node, other: VolumeId },
+    #[error("{0} is a read-only device. Stage it read-only, or make it writable")]
+    ReadOnlyDevice(Node),
+    #[error(
+        "an offline growth of its filesystem was cut short. Stage it writable, which checks it"
+    )]
+    NeedsCheck,
+    #[error("{}", .0.message)]
+    Unhealthy(Problem),
+
+    #[error(
+        "no size in whole blocks of 4 KiB holds {0} bytes and is within the limit. Raise the limit"
+    )]
+    NoSizeFits(u64),
+    #[error("it would be smaller than its source, which has {0} bytes. Ask for at least that")]
+    SmallerThanSource(u64),
+    #[error("it cannot grow, as it is {0}. Stage it writable")]
+    ReadOnlyGrowth(&'static str),
+    #[error(
+        "it grows only offline, and is published on the node {node} at {target}. Stopping the \
+         workload that uses it lets the resize finish"
+    )]
+    PublishedOffline { node: String, target: PathBuf },
+    #[error(
+        "{disk} has {} and has not grown to {} yet. Grow the disk where it is provided, or wait for \
+         that to finish, and try again", Size(*size), Size(*wanted)
+    )]
+    NotGrown { disk: Node, size: u64, wanted: u64 },
+    #[error(
+        "the disk has grown, but the partition {0} does not reach its end. Grow that with growpart, \
+         and try again"
+    )]
+    PartitionNotGrown(Node),
+
+    #[error(
+        "the copy outlasted the {0} s that its source may stay frozen, and was discarded. Unstage \
+         the source first, raise pool.freeze_seconds, or keep the pool on XFS with reflink"
+    )]
+    FreezeExpired(f64),
+    #[error(
+        "its source was written to during the copy, which would be torn and was discarded. Pause \
+         the writer, or keep the pool on XFS with reflink"
+    )]
+    Torn,
+    #[error("the agent is stopping; try again")]
+    Stopping,
+    #[error("it does not answer, so its I/O may be hung. Check the disk, and try again")]
+    NoAnswer,
+
+    #[error(transparent)]
+    Device(#[from] device::Error),
+    #[error(transparent)]
+    Filesystem(#[from] filesystem::Error),
+    #[error(transparent)]
+    Mount(#[from] mount::Error),
+    #[error(transparent)]
+    Pool(#[from] pool::Error),
+    #[error(transparent)]
+    Record(#[from] store::Error),
+    #[error(transparent)]
+    System(#[from] Failure),
+}
+
+impl Error {
+    /// Whether a change among the devices could put it right.
+    pub fn awaits_device(&self) -> bool {
+        matches!(self, Self::Device(error) if error.is_absence())
+            || matches!(self, Self::NotGrown { .. })
+    }
+}
+
+impl From<PathError> for Error {
+    fn from(error: PathError) -> Self {
+        Self::Mount(error.into())
+    }
+}
+
+impl From<OptionError> for Error {
+    fn from(error: OptionError) -> Self {
+        Self::Mount(error.into())
+    }
+}

@@ -1,0 +1,191 @@
+//! From an open device to a mounted filesystem: probe, format, check, mount, grow.
+
+use super::backing::{Backing, Origin};
+use super::request::{Mount, Stage};
+use super::stage::Mode;
+use super::{Done, Error, Volumes};
+use crate::filesystem::{
+    self, Ban, Evidence, Filesystem, History, Live, Policy, ProvenEmpty, Superblock, Verdict,
+    Workbench, marker, verdict,
+};
+use crate::mount::{Detached, OptionError, Prepared};
+use crate::tool::Tool;
+
+const NOT_GROWN: &str = "the filesystem is smaller than its device";
+
+impl Volumes {
+    /// `is_shared` says that the filesystem lives on in some other mount. The new one joins that,
+    /// and no tool may touch it.
+    pub(super) fn mount_filesystem(
+        &self,
+        want: &Stage,
+        mount: &Mount,
+        backing: &mut Backing<'_>,
+        mode: Mode,
+        is_shared: bool,
+        done: &mut Done,
+    ) -> Result<(Filesystem, Detached), Error> {
+        let history = self.history(&backing.origin)?;
+        let entry = backing.origin.entry().cloned();
+        let preallocated = entry.as_ref().is_some_and(|entry| entry.record.preallocated);
+        let prepare = |filesystem: Filesystem| {
+            self.check_mount_options(mount, filesystem)?;
+            let ours = filesystem.own_options(preallocated);
+            Ok::<_, Error>(Prepared::new(filesystem.name(), ours, &mount.options, want.read_only)?)
+        };
+
+        let evidence = self.examine_contents(want, backing, history)?;
+        let policy = Policy {
+            wanted: mount.filesystem,
+            history,
+            ban: self.ban(want, mount, mode),
+            noise_is_blank: matches!(backing.origin, Origin::Disk { is_ebs: true, .. }),
+        };
+        // Options come first, so that a bad one is found before anything is written.
+        let (filesystem, prepared, superblock) = match verdict(&evidence, policy) {
+            Verdict::Use(filesystem, superblock) => (filesystem, prepare(filesystem)?, superblock),
+            Verdict::Format(proof) => {
+                let created_for =
+                    entry.as_ref().and_then(|entry| entry.record.purpose.filesystem());
+                let filesystem = mount.filesystem.or(created_for).unwrap_or_default();
+                let prepared = prepare(filesystem)?;
+                done.formatted = true;
+                (filesystem, prepared, self.format(want, mount, backing, proof, filesystem)?)
+            }
+            Verdict::Refuse(refusal) => {
+                let (device, refusal) = (backing.device.lasting_name.clone(), Box::new(refusal));
+                return Err(filesystem::Error::Refused { device, refusal }.into());
+            }
+        };
+
+        let Backing { device, origin, .. } = backing;
+        let may_write = !want.read_only && !is_shared;
+        let may_repair = may_write && mode == Mode::Full;
+        if may_write && entry.is_none() && (done.formatted || evidence.has_marker()) {
+            marker::erase(device)?;
+        }
+        let bench = Workbench { tools: &self.tools, id: &want.id, device };
+        let needs_check = filesystem.is_ext() && history.needs_check && !done.formatted;
+        let checks = may_repair && (needs_check || superblock.has_errors());
+        if checks {
+            bench.check()?;
+        } else if needs_check {
+            return Err(Error::NeedsCheck);
+        }
+        let grows_offline = may_repair && superblock.needs_offline_growth(device.node.size());
+        if grows_offline {
+            self.grow_offline(&bench, origin, checks, done)?;
+        }
+        self.remember(&want.id, origin, USED)?;
+
+        let mut mounted = prepared.mount(device)?;
+        if !want.read_only && mode == Mode::Full && !grows_offline {
+            let root = mounted.root(device.node.number)?;
+            match (Live { filesystem, root: &root, device }).grow() {
+                // Only trying shows some of the kernel's objections.
+                Err(filesystem::Error::NotOnline(_)) if may_repair => {
+                    drop((root, mounted));
+                    self.grow_offline(&bench, origin, false, done)?;
+                    mounted = prepare(filesystem)?.mount(device)?;
+                }
+                grown => drop(done.tolerate(NOT_GROWN, grown)),
+            }
+        }
+        if let Some(entry) = entry.filter(|_| may_repair) {
+            done.tolerate(
+                "the image is not wholly allocated",
+                self.pool.keep_allocated(&want.id, &entry),
+            );
+        }
+        Ok((filesystem, mounted))
+    }
+
+    pub(super) fn check_mount_options(
+        &self,
+        mount: &Mount,
+        filesystem: Filesystem,
+    ) -> Result<(), OptionError> {
+        let extra = &self.filesystem.extra_mount_options;
+        let extra = match filesystem {
+            Filesystem::Ext4 => &extra.ext4,
+            Filesystem::Ext3 => &extra.ext3,
+            Filesystem::Xfs => &extra.xfs,
+        };
+        let built_in = filesystem.allowed_options().iter().copied();
+        let allowed: Vec<_> = built_in.chain(extra.iter().map(String::as_str)).collect();
+        mount.options.check(filesystem.name(), &allowed)
+    }
+
+    fn examine_contents(
+        &self,
+        want: &Stage,
+        backing: &Backing<'_>,
+        history: History,
+    ) -> Result<Evidence, Error> {
+        if let Some(entry) = backing.origin.entry().filter(|_| !history.used)
+            && self.pool.image(&want.id, entry)?.is_all_holes()?
+        {
+            return Ok(Evidence::of_holes());
+        }
+        let device = &backing.device;
+        let unreadable =
+            |cause| filesystem::Error::Unreadable { device: device.lasting_name.clone(), cause };
+        Ok(Evidence::gather(&device.file, history.formatting).map_err(unreadable)?)
+    }
+
+    fn ban(&self, want: &Stage, mount: &Mount, mode: Mode) -> Option<Ban> {
+        let bans = [
+            (mode == Mode::MountOnly, Ban::Publish),
+            (self.filesystem.never_format, Ban::Config),
+            (mount.options.never_format, Ban::MountOption),
+            (want.read_only, Ban::ReadOnly),
+        ];
+        bans.into_iter().find_map(|(applies, ban)| applies.then_some(ban))
+    }
+
+    fn format(
+        &self,
+        want: &Stage,
+        mount: &Mount,
+        backing: &mut Backing<'_>,
+        proof: ProvenEmpty,
+        filesystem: Filesystem,
+    ) -> Result<Superblock, Error> {
+        let Backing { device, whole, origin, .. } = backing;
+        let _udev = whole.as_ref().unwrap_or(device).keep_udev_away();
+        let announce = |intent| match origin {
+            Origin::Pool(entry) => {
+                self.pool.update(&want.id, entry, |it| it.history.formatting = Some(intent))
+            }
+            Origin::Disk { .. } => marker::write(device, intent),
+        };
+        let bench = Workbench { tools: &self.tools, id: &want.id, device };
+        Ok(bench.format(proof, filesystem, &mount.format, announce)?)
+    }
+
+    /// Fails only if the filesystem is unfit to mount. One that merely stays small is a warning.
+    fn grow_offline(
+        &self,
+        bench: &Workbench<'_>,
+        origin: &mut Origin,
+        checked: bool,
+        done: &mut Done,
+    ) -> Result<(), Error> {
+        let ready = bench
+            .program(Tool::Resize2fs)
+            .and_then(|_| if checked { Ok(()) } else { bench.check() });
+        if let Err(error @ filesystem::Error::NeedsRepair { .. }) = ready {
+            return Err(error.into());
+        }
+        if !done.tolerate(NOT_GROWN, ready) {
+            return Ok(());
+        }
+        self.remember(bench.id, origin, History { needs_check: true, ..USED })?;
+        if !done.tolerate(NOT_GROWN, bench.grow_offline()) {
+            bench.check()?;
+        }
+        self.remember(bench.id, origin, USED)
+    }
+}
+
+const USED: History = History { used: true, needs_check: false, formatting: None };

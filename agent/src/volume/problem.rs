@@ -1,0 +1,120 @@
+//! What can be wrong with a volume, in words for programs and for people.
+
+use std::time::Duration;
+
+use blockagent_proto::size::Size;
+
+use super::Staged;
+use crate::filesystem::Condition;
+use crate::pool::{self, Space};
+
+/// The worst first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    DiskGone,
+    ImageMissing,
+    RecordDamaged,
+    FilesystemShutDown,
+    FilesystemReadOnly,
+    MountGone,
+    Unresponsive,
+    OperationStuck,
+    FilesystemErrors,
+    PoolNearlyFull,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DiskGone => "disk_gone",
+            Self::ImageMissing => "image_missing",
+            Self::RecordDamaged => "record_damaged",
+            Self::FilesystemShutDown => "filesystem_shut_down",
+            Self::FilesystemReadOnly => "filesystem_read_only",
+            Self::MountGone => "mount_gone",
+            Self::Unresponsive => "unresponsive",
+            Self::OperationStuck => "operation_stuck",
+            Self::FilesystemErrors => "filesystem_errors",
+            Self::PoolNearlyFull => "pool_nearly_full",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+}
+
+const RESTAGE: &str = "Stop the workload, so that it is unstaged, and start it again";
+
+impl Problem {
+    /// Otherwise it is a warning: the volume works, but needs attention.
+    pub fn is_error(&self) -> bool {
+        self.reason <= Reason::Unresponsive
+    }
+
+    pub(super) fn disk_gone(staged: &Staged) -> Self {
+        let message = format!("its device {} has gone. {RESTAGE}", staged.device_path().display());
+        Self { reason: Reason::DiskGone, message }
+    }
+
+    pub(super) fn mount_gone(staged: &Staged) -> Self {
+        let path = staged.path.as_ref().map(|path| format!(" at {}", path.display()));
+        let message =
+            format!("its staging mount{} has gone. Stage it again", path.unwrap_or_default());
+        Self { reason: Reason::MountGone, message }
+    }
+
+    pub(super) fn unresponsive() -> Self {
+        let message =
+            "it does not answer, so its I/O may be hung. Check the disk and the kernel's log";
+        Self { reason: Reason::Unresponsive, message: message.into() }
+    }
+
+    pub(super) fn unexaminable(error: &super::Error) -> Self {
+        Self { reason: Reason::Unresponsive, message: format!("it cannot be examined: {error}") }
+    }
+
+    pub(super) fn stuck(operation: &str, running: Duration) -> Self {
+        let seconds = running.as_secs();
+        let message = format!(
+            "its {operation} has been running for {seconds} s. Check the disk, and that nobody \
+             has left its filesystem frozen (fsfreeze -u thaws it)"
+        );
+        Self { reason: Reason::OperationStuck, message }
+    }
+
+    pub(super) fn pool_nearly_full(space: &Space) -> Self {
+        let spare = Size(space.spare());
+        let message = format!(
+            "the pool is nearly full, with {spare} left above its reserve. Free some space there"
+        );
+        Self { reason: Reason::PoolNearlyFull, message }
+    }
+
+    pub(super) fn damaged_record(error: impl ToString) -> Self {
+        Self { reason: Reason::RecordDamaged, message: error.to_string() }
+    }
+
+    pub(super) fn damaged_image(error: &pool::Error) -> Self {
+        Self { reason: Reason::ImageMissing, message: error.to_string() }
+    }
+
+    pub(super) fn of_filesystem(condition: Condition) -> Option<Self> {
+        let (reason, what) = match condition {
+            Condition::Sound => return None,
+            Condition::ShutDown => (Reason::FilesystemShutDown, "has shut down".into()),
+            Condition::ForcedReadOnly => {
+                (Reason::FilesystemReadOnly, "has been forced read-only".into())
+            }
+            Condition::Errors(count) => {
+                (Reason::FilesystemErrors, format!("has recorded errors ({count})"))
+            }
+        };
+        Some(Self {
+            reason,
+            message: format!("its filesystem {what}, and the kernel's log says why. {RESTAGE}"),
+        })
+    }
+}
