@@ -1,0 +1,135 @@
+//! The way to the agent: each CSI call's deadline goes in, and a status fit for kubelet comes out.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use blockagent_proto::silence::Silence;
+use blockagent_proto::{Client, deadline};
+use tonic::{Request, Response, Status};
+
+pub struct Agent {
+    socket: PathBuf,
+    client: Client,
+}
+
+impl Agent {
+    /// Connects at the first call, and again at the first call after the agent restarts.
+    pub fn new(socket: &Path) -> Self {
+        Self { socket: socket.to_owned(), client: blockagent_proto::client(socket) }
+    }
+
+    /// Starts on a CSI request. Its deadline covers every call made through the result.
+    pub fn begin<T>(&self, request: Request<T>) -> (Call<'_>, T) {
+        let allowed = deadline::time_to_answer(request.metadata());
+        let due = allowed.and_then(|allowed| Instant::now().checked_add(allowed));
+        (Call { agent: self, due }, request.into_inner())
+    }
+
+    /// For the shim's own calls, which no caller gave a deadline.
+    pub fn within(&self, allowed: Duration) -> Call<'_> {
+        Call { agent: self, due: Some(Instant::now() + allowed) }
+    }
+}
+
+pub struct Call<'a> {
+    agent: &'a Agent,
+    due: Option<Instant>,
+}
+
+impl Call<'_> {
+    /// Sends `message` through `rpc`, which picks the client's method.
+    pub async fn send<Q, R, F>(
+        &self,
+        message: Q,
+        rpc: impl FnOnce(Client, Request<Q>) -> F,
+    ) -> Result<R, Status>
+    where
+        F: Future<Output = Result<Response<R>, Status>>,
+    {
+        let mut request = Request::new(message);
+        if let Some(due) = self.due {
+            request.set_timeout(due.saturating_duration_since(Instant::now()).min(LONGEST));
+        }
+        let reply = rpc(self.agent.client.clone(), request).await;
+        reply.map(Response::into_inner).map_err(|status| relay(&status, &self.agent.socket))
+    }
+}
+
+/// A caller can write a timeout that tonic would panic at writing.
+const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// `ask!(call.stage_volume(message))` calls the agent and gives its reply.
+macro_rules! ask {
+    ($call:ident . $rpc:ident ($message:expr)) => {
+        $call.send($message, |mut client, request| async move { client.$rpc(request).await }).await
+    };
+}
+pub(crate) use ask;
+
+/// With no answer, the work may still be done. Kubelet cleans up after UNAVAILABLE and
+/// DEADLINE_EXCEEDED, but after tonic's UNKNOWN or INTERNAL it would assume nothing is mounted.
+fn relay(status: &Status, socket: &Path) -> Status {
+    // A new status, because CSI forbids details.
+    let Some(silence) = Silence::of(status) else {
+        return Status::new(status.code(), status.message());
+    };
+    let message = format!("{}. {}.", silence.cause(socket), silence.fix("--agent-socket"));
+    match silence {
+        Silence::TimedOut => Status::deadline_exceeded(message),
+        _ => Status::unavailable(message),
+    }
+}
+
+/// Runs a CSI call that changes something, and logs its result. A request can hold secrets, in
+/// its mount flags too, so only `subject`, its id or name, is logged.
+pub async fn logged<T>(
+    rpc: &'static str,
+    subject: &str,
+    work: impl Future<Output = Result<T, Status>>,
+) -> Result<Response<T>, Status> {
+    let started = Instant::now();
+    let result = work.await;
+    let (subject, ms) = (crate::translate::field::quote(subject), started.elapsed().as_millis());
+    match &result {
+        Ok(_) => tracing::info!(%subject, ms, "{rpc}"),
+        // The message can quote a refused mount flag, and goes to the caller in any case.
+        Err(status) if status.code() == tonic::Code::InvalidArgument => {
+            tracing::warn!(%subject, ms, code = ?status.code(), "{rpc} failed");
+        }
+        Err(status) => {
+            let (code, error) = (status.code(), status.message());
+            tracing::warn!(%subject, ms, ?code, ?error, "{rpc} failed");
+        }
+    }
+    result.map(Response::new)
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic::Code;
+
+    use super::*;
+
+    #[test]
+    fn no_answer_never_gets_a_code_that_kubelet_takes_as_final() {
+        let cases = [
+            (Status::unknown("transport error"), Code::Unavailable),
+            (Status::cancelled("connection closed"), Code::Unavailable),
+            (Status::internal("h2 protocol error: error reading a body"), Code::Unavailable),
+            (Status::cancelled("Timeout expired"), Code::DeadlineExceeded),
+        ];
+        for (status, code) in cases {
+            let relayed = relay(&status, Path::new("/run/a.sock"));
+            assert_eq!(relayed.code(), code);
+            assert!(relayed.message().contains("/run/a.sock"));
+        }
+    }
+
+    #[test]
+    fn the_agents_answer_passes_without_details() {
+        let status = Status::with_details(Code::Internal, "vol-1: mkfs failed", "x".into());
+        let relayed = relay(&status, Path::new("/run/a.sock"));
+        assert_eq!((relayed.code(), relayed.message()), (Code::Internal, "vol-1: mkfs failed"));
+        assert!(relayed.details().is_empty());
+    }
+}

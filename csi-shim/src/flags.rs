@@ -1,0 +1,187 @@
+//! The command line.
+
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
+
+use crate::driver::{Backend, Expansion, is_label_value};
+
+/// Serves CSI by calling blockagent. Needs no privileges and keeps no state.
+#[derive(Debug, Parser)]
+#[command(
+    name = "blockagent-csi",
+    version,
+    args_override_self = true,
+    after_help = "Examples:
+  blockagent-csi --backend local --endpoint unix:///csi/csi.sock --node-id worker-1
+  blockagent-csi node --endpoint unix:/csi/csi.sock --node-name ip-10-0-0-1.ec2.internal"
+)]
+pub struct Flags {
+    /// One of the EBS plugin's commands
+    pub command: Option<Command>,
+
+    /// Which driver to be
+    #[arg(long, required_unless_present = "command")]
+    backend: Option<Backend>,
+
+    /// The socket to serve CSI on
+    #[arg(long, value_name = "unix://PATH", value_parser = endpoint)]
+    #[arg(required_unless_present = "command", required_if_eq("command", "node"))]
+    pub endpoint: Option<PathBuf>,
+
+    /// The agent's socket. It need not exist yet
+    #[arg(long, value_name = "PATH", value_parser = endpoint)]
+    #[arg(default_value = blockagent_proto::DEFAULT_SOCKET)]
+    pub agent_socket: PathBuf,
+
+    /// This node, to CSI [default: its name, or for ebs the instance id in its Node object]
+    #[arg(long, value_name = "ID")]
+    pub node_id: Option<String>,
+
+    /// This node's name in Kubernetes
+    #[arg(long, value_name = "NAME", env = "CSI_NODE_NAME", value_parser = node_name)]
+    #[arg(hide_env_values = true)]
+    pub node_name: Option<String>,
+
+    /// When a volume may grow
+    #[arg(long, default_value = "online")]
+    pub expansion: Expansion,
+
+    /// Leave all growth to NodeExpandVolume, as a cluster with one central resizer needs
+    #[arg(long)]
+    pub node_expand_only: bool,
+
+    /// Format XFS so that kernels before 5.10 can mount it
+    // The EBS plugin's chart spells it `--legacy-xfs=true`.
+    #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(value_name = "BOOL", default_value = "false", default_missing_value = "true")]
+    pub legacy_xfs: bool,
+
+    /// Register with kubelet, through a socket in this folder beneath its plugins_registry
+    #[arg(long, value_name = "DIR")]
+    pub registration_dir: Option<PathBuf>,
+
+    /// The CSI socket's path on the host, if --endpoint is a container's view of it
+    #[arg(long, value_name = "PATH", requires = "registration_dir", value_parser = host_path)]
+    pub kubelet_registration_path: Option<PathBuf>,
+
+    /// Serve /healthz and this backend's /metrics here
+    #[arg(long, value_name = "[HOST]:PORT", value_parser = http_endpoint)]
+    pub http_endpoint: Option<SocketAddr>,
+
+    #[command(flatten)]
+    pub ebs: EbsFlags,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Command {
+    /// The same as --backend ebs
+    Node,
+    /// On a draining node, wait until its EBS volumes are detached; then exit
+    PreStopHook,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "For ebs")]
+pub struct EbsFlags {
+    /// The availability zone [default: from the Node object]
+    #[arg(long, value_parser = zone)]
+    pub zone: Option<String>,
+
+    /// How many volumes the node can attach; 0 is no limit [default: 27, less those reserved]
+    // Here and below, the EBS plugin takes -1 for "not set".
+    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
+    #[arg(value_parser = value_parser!(i32).range(-1..))]
+    pub volume_attach_limit: Option<i32>,
+
+    /// Slots taken by the root disk, other disks and further network interfaces [default: 1]
+    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
+    #[arg(value_parser = value_parser!(i32).range(-1..))]
+    pub reserved_volume_attachments: Option<i32>,
+
+    /// How to reach Kubernetes [default: the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+
+    // The EBS plugin's chart sets these. They are taken so that its arguments carry over.
+    #[arg(long, short, hide = true)]
+    v: Option<String>,
+    #[arg(long, hide = true)]
+    logging_format: Option<String>,
+    #[arg(long, hide = true)]
+    csi_mount_point_prefix: Option<String>,
+    #[arg(long, hide = true)]
+    metadata_sources: Option<String>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true")]
+    enable_otel_tracing: Option<String>,
+}
+
+impl Flags {
+    pub fn backend(&self) -> Backend {
+        self.backend.unwrap_or(Backend::Ebs)
+    }
+
+    /// The flags that were given but have no effect.
+    pub fn ignored(&self) -> Vec<&'static str> {
+        let (ebs, other) = (&self.ebs, self.backend() != Backend::Ebs);
+        let flags = [
+            ("--v", ebs.v.is_some()),
+            ("--logging-format", ebs.logging_format.is_some()),
+            ("--csi-mount-point-prefix", ebs.csi_mount_point_prefix.is_some()),
+            ("--metadata-sources", ebs.metadata_sources.is_some()),
+            ("--enable-otel-tracing", ebs.enable_otel_tracing.is_some()),
+            ("--zone", other && ebs.zone.is_some()),
+            ("--volume-attach-limit", other && ebs.volume_attach_limit.is_some()),
+            ("--reserved-volume-attachments", other && ebs.reserved_volume_attachments.is_some()),
+            ("--kubeconfig", other && ebs.kubeconfig.is_some()),
+        ];
+        flags.into_iter().filter_map(|(flag, given)| given.then_some(flag)).collect()
+    }
+}
+
+/// It becomes part of the paths of API requests.
+fn node_name(text: &str) -> Result<String, &'static str> {
+    let valid = text.len() <= 253
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.'));
+    let fix =
+        "a node's name is lower-case letters, digits, '-' and '.'; use the pod's spec.nodeName";
+    valid.then(|| text.to_owned()).ok_or(fix)
+}
+
+fn zone(text: &str) -> Result<String, &'static str> {
+    is_label_value(text).then(|| text.to_owned()).ok_or("write a zone such as us-east-1a")
+}
+
+fn host_path(text: &str) -> Result<PathBuf, &'static str> {
+    Some(endpoint(text)?).filter(|path| path.is_absolute()).ok_or("kubelet needs an absolute path")
+}
+
+/// Go programs take `:9808` for every address, so manifests are written that way.
+fn http_endpoint(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = match text.strip_prefix(':') {
+        Some(port) => port.parse().ok().map(|port| (Ipv6Addr::UNSPECIFIED, port).into()),
+        None => text.to_socket_addrs().ok().and_then(|mut found| found.next()),
+    };
+    address.ok_or("write an address and a port, such as 127.0.0.1:9808, [::]:9808 or :9808")
+}
+
+fn endpoint(text: &str) -> Result<PathBuf, &'static str> {
+    let path = match text.split_once(':') {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("unix") => {
+            rest.strip_prefix("//").unwrap_or(rest)
+        }
+        Some((scheme, _)) if !scheme.contains('/') => "",
+        _ => text,
+    };
+    if path.is_empty() {
+        return Err("only Unix sockets are supported; write unix:///path/to/socket");
+    }
+    Ok(path.into())
+}
+
+#[cfg(test)]
+#[path = "flags_tests.rs"]
+mod tests;

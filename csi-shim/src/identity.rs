@@ -1,0 +1,47 @@
+//! CSI's Identity service.
+
+use blockagent_csi::csi;
+use blockagent_proto::v1;
+use tonic::{Request, Response, Status};
+
+use crate::agent::{Call, ask};
+use crate::driver::Driver;
+use crate::translate::{offers, reply};
+
+impl Driver {
+    /// Fails unless the agent answers and can serve this backend's volumes.
+    pub async fn probe_agent(&self, call: Call<'_>) -> Result<csi::ProbeResponse, Status> {
+        let status = ask!(call.get_node_status(v1::GetNodeStatusRequest::default()))?;
+        reply::probe(&status.checks, self.settings.backend.kind())
+    }
+}
+
+#[tonic::async_trait]
+impl csi::identity_server::Identity for Driver {
+    async fn get_plugin_info(
+        &self,
+        _: Request<csi::GetPluginInfoRequest>,
+    ) -> Result<Response<csi::GetPluginInfoResponse>, Status> {
+        Ok(Response::new(csi::GetPluginInfoResponse {
+            name: self.settings.backend.driver_name().to_owned(),
+            vendor_version: env!("CARGO_PKG_VERSION").to_owned(),
+            ..Default::default()
+        }))
+    }
+
+    async fn get_plugin_capabilities(
+        &self,
+        _: Request<csi::GetPluginCapabilitiesRequest>,
+    ) -> Result<Response<csi::GetPluginCapabilitiesResponse>, Status> {
+        let capabilities = offers::plugin(&self.settings);
+        Ok(Response::new(csi::GetPluginCapabilitiesResponse { capabilities }))
+    }
+
+    async fn probe(
+        &self,
+        request: Request<csi::ProbeRequest>,
+    ) -> Result<Response<csi::ProbeResponse>, Status> {
+        let (call, _) = self.agent.begin(request);
+        self.probe_agent(call).await.map(Response::new)
+    }
+}

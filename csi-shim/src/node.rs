@@ -1,0 +1,150 @@
+//! CSI's Node service.
+
+use blockagent_csi::csi;
+use blockagent_proto::v1;
+use tonic::{Request, Response, Status};
+
+use crate::agent::{Call, ask, logged};
+use crate::driver::{Driver, Expansion};
+use crate::translate::{ebs, field, offers, reply, stage};
+
+impl Driver {
+    /// Checks the id and the path of a call that has no context, and names the volume to the agent.
+    async fn volume_at(
+        &self,
+        call: &Call<'_>,
+        id: &str,
+        (path_field, path): (&str, &str),
+    ) -> Result<Option<v1::VolumeRef>, Status> {
+        let backend = self.settings.backend;
+        field::required("volume_id", id)?;
+        field::path(path_field, path)?;
+        if !ebs::is_alias(backend, id) {
+            return Ok(Some(backend.volume(id)));
+        }
+        let disks = v1::ListVolumesRequest { kind: backend.kind().into(), ..Default::default() };
+        let volumes = ask!(call.list_volumes(disks))?.volumes;
+        if let Some(real) = ebs::mounted_at(&volumes, path) {
+            return Ok(Some(backend.volume(real)));
+        }
+        let devices = ask!(call.list_devices(v1::ListDevicesRequest {}))?.devices;
+        Ok(Some(backend.volume(ebs::attached_as(&devices, id).unwrap_or(id))))
+    }
+}
+
+fn log_warnings(id: &str, warnings: &[String]) {
+    for warning in warnings {
+        tracing::warn!(subject = ?id, ?warning, "the call succeeded with a warning");
+    }
+}
+
+#[tonic::async_trait]
+impl csi::node_server::Node for Driver {
+    async fn node_stage_volume(
+        &self,
+        request: Request<csi::NodeStageVolumeRequest>,
+    ) -> Result<Response<csi::NodeStageVolumeResponse>, Status> {
+        let (call, request) = self.agent.begin(request);
+        logged("NodeStageVolume", &request.volume_id, async {
+            let staged = ask!(call.stage_volume(stage::stage(&self.settings, &request)?))?;
+            log_warnings(&request.volume_id, &staged.warnings);
+            Ok(csi::NodeStageVolumeResponse {})
+        })
+        .await
+    }
+
+    async fn node_unstage_volume(
+        &self,
+        request: Request<csi::NodeUnstageVolumeRequest>,
+    ) -> Result<Response<csi::NodeUnstageVolumeResponse>, Status> {
+        let (call, request) = self.agent.begin(request);
+        let (id, staging_path) = (request.volume_id, request.staging_target_path);
+        logged("NodeUnstageVolume", &id, async {
+            let volume = self.volume_at(&call, &id, ("staging_target_path", &staging_path)).await?;
+            ask!(call.unstage_volume(v1::UnstageVolumeRequest { volume, staging_path }))?;
+            Ok(csi::NodeUnstageVolumeResponse {})
+        })
+        .await
+    }
+
+    async fn node_publish_volume(
+        &self,
+        request: Request<csi::NodePublishVolumeRequest>,
+    ) -> Result<Response<csi::NodePublishVolumeResponse>, Status> {
+        let (call, request) = self.agent.begin(request);
+        logged("NodePublishVolume", &request.volume_id, async {
+            let published = ask!(call.publish_volume(stage::publish(&self.settings, &request)?))?;
+            log_warnings(&request.volume_id, &published.warnings);
+            Ok(csi::NodePublishVolumeResponse {})
+        })
+        .await
+    }
+
+    async fn node_unpublish_volume(
+        &self,
+        request: Request<csi::NodeUnpublishVolumeRequest>,
+    ) -> Result<Response<csi::NodeUnpublishVolumeResponse>, Status> {
+        let (call, request) = self.agent.begin(request);
+        let (id, target_path) = (request.volume_id, request.target_path);
+        logged("NodeUnpublishVolume", &id, async {
+            let volume = self.volume_at(&call, &id, ("target_path", &target_path)).await?;
+            ask!(call.unpublish_volume(v1::UnpublishVolumeRequest { volume, target_path }))?;
+            Ok(csi::NodeUnpublishVolumeResponse {})
+        })
+        .await
+    }
+
+    async fn node_get_volume_stats(
+        &self,
+        request: Request<csi::NodeGetVolumeStatsRequest>,
+    ) -> Result<Response<csi::NodeGetVolumeStatsResponse>, Status> {
+        let (call, request) = self.agent.begin(request);
+        let path = request.volume_path;
+        let volume = self.volume_at(&call, &request.volume_id, ("volume_path", &path)).await?;
+        let found = ask!(call.inspect_volume(v1::InspectVolumeRequest { volume, path }))?;
+        Ok(Response::new(reply::stats(&reply::present(found.volume)?)))
+    }
+
+    async fn node_expand_volume(
+        &self,
+        request: Request<csi::NodeExpandVolumeRequest>,
+    ) -> Result<Response<csi::NodeExpandVolumeResponse>, Status> {
+        let (call, request) = self.agent.begin(request);
+        let (id, path) = (request.volume_id, request.volume_path);
+        logged("NodeExpandVolume", &id, async {
+            field::map("secrets", &request.secrets)?;
+            let expand = v1::ExpandVolumeRequest {
+                size: field::range(request.capacity_range)?,
+                volume: self.volume_at(&call, &id, ("volume_path", &path)).await?,
+                path,
+                offline_only: self.settings.expansion == Expansion::Offline,
+                device_only: false,
+                node: self.settings.node_id.clone(),
+            };
+            let size = ask!(call.expand_volume(expand))?.size_bytes;
+            Ok(csi::NodeExpandVolumeResponse { capacity_bytes: reply::signed(size) })
+        })
+        .await
+    }
+
+    async fn node_get_capabilities(
+        &self,
+        _: Request<csi::NodeGetCapabilitiesRequest>,
+    ) -> Result<Response<csi::NodeGetCapabilitiesResponse>, Status> {
+        Ok(Response::new(csi::NodeGetCapabilitiesResponse { capabilities: offers::node() }))
+    }
+
+    async fn node_get_info(
+        &self,
+        _: Request<csi::NodeGetInfoRequest>,
+    ) -> Result<Response<csi::NodeGetInfoResponse>, Status> {
+        if let Some(facts) = &self.ebs {
+            return logged("NodeGetInfo", &self.settings.node_id, facts.node_info()).await;
+        }
+        Ok(Response::new(csi::NodeGetInfoResponse {
+            node_id: self.settings.node_id.clone(),
+            max_volumes_per_node: 0,
+            accessible_topology: self.settings.topology(),
+        }))
+    }
+}

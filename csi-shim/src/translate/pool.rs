@@ -1,0 +1,217 @@
+//! The Controller's requests, which are all about this node's pool.
+
+use blockagent_csi::csi::validate_volume_capabilities_response::Confirmed;
+use blockagent_csi::csi::{self, volume_content_source};
+use blockagent_proto::v1::{self, Filesystem, access, source};
+use tonic::Status;
+
+use super::capability::{self, Capability};
+use super::field::{self, Map, invalid, missing, quote};
+use crate::driver::{Backend, Expansion, LOCAL_TOPOLOGY_KEY, Settings};
+
+const CAPABILITIES: &str = "volume_capabilities";
+
+pub fn create(
+    settings: &Settings,
+    request: &csi::CreateVolumeRequest,
+) -> Result<v1::CreateVolumeRequest, Status> {
+    field::map("secrets", &request.secrets)?;
+    no_mutable_parameters(&request.mutable_parameters)?;
+    let create = v1::CreateVolumeRequest {
+        name: field::name(&request.name)?,
+        access: Some(v1::Access { r#type: Some(common_access(&request.volume_capabilities)?) }),
+        size: field::range(request.capacity_range)?,
+        preallocate: preallocate(&request.parameters)?,
+        source: request.volume_content_source.as_ref().map(content_source).transpose()?,
+        claim: field::object(
+            &request.parameters,
+            "csi.storage.k8s.io/pvc/namespace",
+            "csi.storage.k8s.io/pvc/name",
+        ),
+    };
+    let requisite = request.accessibility_requirements.as_ref().map_or(&[][..], |r| &r.requisite);
+    if !requisite.is_empty() && !requisite.iter().any(|topology| is_here(settings, topology)) {
+        // This code sends the claim to another node.
+        return Err(Status::resource_exhausted(format!(
+            "accessibility_requirements leaves out {LOCAL_TOPOLOGY_KEY}={}, the only place where \
+             this driver makes volumes; ask the driver on a node that it lists",
+            settings.node_id
+        )));
+    }
+    Ok(create)
+}
+
+fn is_here(settings: &Settings, topology: &csi::Topology) -> bool {
+    topology.segments.is_empty()
+        || topology.segments.get(LOCAL_TOPOLOGY_KEY) == Some(&settings.node_id)
+}
+
+/// The one use that serves all of `capabilities`. Mount flags are for each stage to give.
+fn common_access(capabilities: &[csi::VolumeCapability]) -> Result<access::Type, Status> {
+    let mut uses = Vec::new();
+    for capability in capabilities {
+        let capability = Capability::parse(CAPABILITIES, Some(capability))?;
+        if let Some(refusal) = capability.refusal(CAPABILITIES, Backend::Local) {
+            return Err(Status::invalid_argument(refusal));
+        }
+        uses.push(capability.filesystem());
+    }
+    // A named filesystem sorts after an unspecified one.
+    let common = *uses.iter().max().ok_or_else(|| missing(CAPABILITIES))?;
+    if !uses.iter().all(|&other| agree(common, other)) {
+        let problem = "ask for more than one of raw block, ext4, ext3 and xfs; choose one";
+        return Err(invalid(CAPABILITIES, problem));
+    }
+    Ok(match common {
+        None => access::Type::Block(v1::BlockAccess {}),
+        Some(filesystem) => access::Type::Filesystem(v1::FilesystemAccess {
+            filesystem: filesystem.into(),
+            mount_options: Vec::new(),
+        }),
+    })
+}
+
+/// `None` is raw block.
+fn agree(a: Option<Filesystem>, b: Option<Filesystem>) -> bool {
+    a == b || a.zip(b).is_some_and(|(a, b)| [a, b].contains(&Filesystem::Unspecified))
+}
+
+/// A misspelled key would otherwise give a volume that silently lacks what was asked for.
+fn known_parameters(parameters: &Map, known: &[&str], fix: &str) -> Result<(), Status> {
+    field::map("parameters", parameters)?;
+    let is_known = |key: &str| known.contains(&key) || key.starts_with("csi.storage.k8s.io/");
+    match parameters.keys().filter(|key| !is_known(key)).min() {
+        Some(key) => {
+            Err(invalid("parameters", format!("has the unknown key {}; {fix}", quote(key))))
+        }
+        None => Ok(()),
+    }
+}
+
+fn preallocate(parameters: &Map) -> Result<bool, Status> {
+    let fix = "use only preallocate, and csi.storage.k8s.io/fstype for the filesystem";
+    known_parameters(parameters, &["preallocate"], fix)?;
+    field::switch("parameters", parameters, "preallocate")
+}
+
+fn no_mutable_parameters(parameters: &Map) -> Result<(), Status> {
+    if parameters.is_empty() {
+        return Ok(());
+    }
+    Err(invalid("mutable_parameters", "are not supported; use no VolumeAttributesClass"))
+}
+
+fn content_source(content: &csi::VolumeContentSource) -> Result<v1::Source, Status> {
+    let from = match &content.r#type {
+        Some(volume_content_source::Type::Snapshot(snapshot)) => source::From::SnapshotId(
+            field::required("volume_content_source.snapshot.snapshot_id", &snapshot.snapshot_id)?
+                .to_owned(),
+        ),
+        Some(volume_content_source::Type::Volume(volume)) => source::From::VolumeId(
+            field::required("volume_content_source.volume.volume_id", &volume.volume_id)?
+                .to_owned(),
+        ),
+        None => return Err(invalid("volume_content_source", "is empty; set snapshot or volume")),
+    };
+    Ok(v1::Source { from: Some(from) })
+}
+
+/// Refuses a malformed request. One that is well formed but cannot be met is for [`validate`].
+pub fn check_validation(request: &csi::ValidateVolumeCapabilitiesRequest) -> Result<(), Status> {
+    field::required("volume_id", &request.volume_id)?;
+    if request.volume_capabilities.is_empty() {
+        return Err(missing(CAPABILITIES));
+    }
+    for capability in &request.volume_capabilities {
+        capability::parts(CAPABILITIES, Some(capability))?;
+    }
+    field::map("volume_context", &request.volume_context)?;
+    field::map("parameters", &request.parameters)?;
+    field::map("secrets", &request.secrets)
+}
+
+pub fn validate(
+    volume: &v1::Volume,
+    request: csi::ValidateVolumeCapabilitiesRequest,
+) -> csi::ValidateVolumeCapabilitiesResponse {
+    let (confirmed, message) = match fits(volume, &request) {
+        Err(refusal) => (None, refusal.message().to_owned()),
+        Ok(()) => {
+            let confirmed = Confirmed {
+                volume_context: request.volume_context,
+                volume_capabilities: request.volume_capabilities,
+                parameters: request.parameters,
+                mutable_parameters: request.mutable_parameters,
+            };
+            (Some(confirmed), String::new())
+        }
+    };
+    csi::ValidateVolumeCapabilitiesResponse { confirmed, message }
+}
+
+fn fits(
+    volume: &v1::Volume,
+    request: &csi::ValidateVolumeCapabilitiesRequest,
+) -> Result<(), Status> {
+    no_mutable_parameters(&request.mutable_parameters)?;
+    let asked = capability::filesystem_of(&common_access(&request.volume_capabilities)?);
+    let has = volume.access.as_ref().and_then(|access| access.r#type.as_ref());
+    if !has.is_some_and(|has| agree(capability::filesystem_of(has), asked)) {
+        let problem = "ask for a use that the volume was not made for; see blockctl volumes";
+        return Err(invalid(CAPABILITIES, problem));
+    }
+    if preallocate(&request.parameters)? && !volume.pool.as_ref().is_some_and(|p| p.preallocated) {
+        return Err(invalid("parameters", "ask for preallocate, but the volume is sparse"));
+    }
+    Ok(())
+}
+
+/// The largest volume of the sort asked about that can be made now.
+pub fn capacity(
+    settings: &Settings,
+    request: &csi::GetCapacityRequest,
+    pool: &v1::GetPoolStatusResponse,
+) -> Result<u64, Status> {
+    let preallocate = preallocate(&request.parameters)?;
+    // The provisioner asks with an UNKNOWN access mode, so a capability need not be complete.
+    let mut modes = request.volume_capabilities.iter().filter_map(|asked| asked.access_mode);
+    let shared = modes.any(|access_mode| capability::is_multi_node(access_mode.mode()));
+    let elsewhere = request.accessible_topology.as_ref().is_some_and(|t| !is_here(settings, t));
+    Ok(match (shared || elsewhere, preallocate) {
+        (true, _) => 0,
+        (false, true) => pool.available_preallocated_bytes,
+        (false, false) => pool.available_bytes,
+    })
+}
+
+pub fn expand(
+    settings: &Settings,
+    request: &csi::ControllerExpandVolumeRequest,
+) -> Result<v1::ExpandVolumeRequest, Status> {
+    if settings.node_expand_only {
+        return Err(Status::unimplemented(
+            "this driver runs with --node-expand-only; call NodeExpandVolume instead",
+        ));
+    }
+    let id = field::required("volume_id", &request.volume_id)?;
+    let size = field::range(request.capacity_range)?.filter(|size| *size != Default::default());
+    field::map("secrets", &request.secrets)?;
+    Ok(v1::ExpandVolumeRequest {
+        volume: Some(Backend::Local.volume(id)),
+        size: Some(size.ok_or_else(|| missing("capacity_range"))?),
+        path: String::new(),
+        offline_only: settings.expansion == Expansion::Offline,
+        device_only: true,
+        node: settings.node_id.clone(),
+    })
+}
+
+pub fn snapshot(request: &csi::CreateSnapshotRequest) -> Result<v1::CreateSnapshotRequest, Status> {
+    field::map("secrets", &request.secrets)?;
+    known_parameters(&request.parameters, &[], "remove it, as snapshots take no parameters")?;
+    Ok(v1::CreateSnapshotRequest {
+        name: field::name(&request.name)?,
+        source_volume_id: field::required("source_volume_id", &request.source_volume_id)?
+            .to_owned(),
+    })
+}

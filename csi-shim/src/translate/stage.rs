@@ -1,0 +1,102 @@
+//! Stage and publish. A publish repeats its stage, so the two share one translation.
+
+use blockagent_csi::csi;
+use blockagent_csi::csi::volume_capability::access_mode::Mode;
+use blockagent_proto::v1;
+use tonic::Status;
+
+use super::capability::{self, Capability};
+use super::ebs;
+use super::field::{self, Map};
+use crate::driver::{Backend, Settings};
+
+const CAPABILITY: &str = "volume_capability";
+
+/// The fields that both requests have.
+struct Shared<'a> {
+    id: &'a str,
+    staging_path: &'a str,
+    publish_context: &'a Map,
+    volume_context: &'a Map,
+    secrets: &'a Map,
+}
+
+pub fn stage(
+    settings: &Settings,
+    request: &csi::NodeStageVolumeRequest,
+) -> Result<v1::StageVolumeRequest, Status> {
+    let id = field::required("volume_id", &request.volume_id)?;
+    field::path("staging_target_path", &request.staging_target_path)?;
+    let capability = Capability::parse(CAPABILITY, request.volume_capability.as_ref())?;
+    let csi::NodeStageVolumeRequest { publish_context, volume_context, secrets, .. } = request;
+    let staging_path = &request.staging_target_path;
+    Shared { id, staging_path, publish_context, volume_context, secrets }
+        .stage(settings, capability)
+}
+
+pub fn publish(
+    settings: &Settings,
+    request: &csi::NodePublishVolumeRequest,
+) -> Result<v1::PublishVolumeRequest, Status> {
+    let id = field::required("volume_id", &request.volume_id)?;
+    field::path("target_path", &request.target_path)?;
+    let capability = Capability::parse(CAPABILITY, request.volume_capability.as_ref())?;
+    let staging_path = &request.staging_target_path;
+    if staging_path.is_empty() {
+        return Err(Status::failed_precondition(
+            "staging_target_path is missing; call NodeStageVolume first, and give the same path",
+        ));
+    }
+    let csi::NodePublishVolumeRequest { publish_context, volume_context, secrets, .. } = request;
+    let shared = Shared { id, staging_path, publish_context, volume_context, secrets };
+    Ok(v1::PublishVolumeRequest {
+        target_path: request.target_path.clone(),
+        read_only: request.readonly || capability.read_only(),
+        exclusive: capability.mode == Mode::SingleNodeSingleWriter,
+        pod: field::object(
+            volume_context,
+            "csi.storage.k8s.io/pod.namespace",
+            "csi.storage.k8s.io/pod.name",
+        ),
+        stage: Some(shared.stage(settings, capability)?),
+    })
+}
+
+impl Shared<'_> {
+    fn stage(
+        &self,
+        settings: &Settings,
+        capability: Capability,
+    ) -> Result<v1::StageVolumeRequest, Status> {
+        let backend = settings.backend;
+        field::map("publish_context", self.publish_context)?;
+        field::map("volume_context", self.volume_context)?;
+        field::map("secrets", self.secrets)?;
+        if let Some(refusal) = capability.refusal(CAPABILITY, backend) {
+            return Err(Status::failed_precondition(refusal));
+        }
+        let partition = match backend {
+            Backend::Local => 0,
+            Backend::Disk | Backend::Ebs => ebs::partition(self.volume_context)?,
+        };
+        let format = match capability.filesystem() {
+            None => None,
+            Some(filesystem) => {
+                let asked = match backend {
+                    Backend::Ebs => ebs::format_options(self.volume_context, filesystem)?,
+                    Backend::Local | Backend::Disk => v1::FormatOptions::default(),
+                };
+                Some(v1::FormatOptions { legacy_xfs: settings.legacy_xfs, ..asked })
+            }
+        };
+        Ok(v1::StageVolumeRequest {
+            volume: Some(backend.volume(ebs::real_id(backend, self.id, self.publish_context)?)),
+            staging_path: self.staging_path.to_owned(),
+            read_only: capability.read_only(),
+            multi_node: capability::is_multi_node(capability.mode),
+            access: Some(v1::Access { r#type: Some(capability.access) }),
+            partition,
+            format,
+        })
+    }
+}
