@@ -1,0 +1,111 @@
+//! Calls to the agent.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use blockagent_proto::silence::Silence;
+use blockagent_proto::{Client, v1};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tonic::{Request, Response, Status};
+
+use crate::error::{Error, Result};
+
+/// For calls that only look. One that changes something has no deadline: a copy can take hours.
+const LOOK: Duration = Duration::from_secs(60);
+const PROGRESS_EVERY: Duration = Duration::from_millis(200);
+
+pub struct Agent {
+    socket: PathBuf,
+    client: Client,
+}
+
+impl Agent {
+    pub fn new(socket: &Path) -> Self {
+        Self { socket: socket.to_owned(), client: blockagent_proto::client(socket) }
+    }
+
+    /// Sends `request` through `rpc`, such as `Client::stage_volume`.
+    pub async fn call<Q, R>(
+        &self,
+        request: Q,
+        rpc: impl AsyncFnOnce(&mut Client, Q) -> std::result::Result<Response<R>, Status>,
+    ) -> Result<R> {
+        let reply = rpc(&mut self.client.clone(), request).await;
+        reply.map(Response::into_inner).map_err(|status| self.explain(&status))
+    }
+
+    pub fn explain(&self, status: &Status) -> Error {
+        Error::Agent(match Silence::of(status) {
+            Some(silence) => {
+                format!("{}. {}.", silence.cause(&self.socket), silence.fix("--socket"))
+            }
+            None => status.message().to_owned(),
+        })
+    }
+
+    pub async fn devices(&self) -> Result<Vec<v1::Device>> {
+        Ok(self.call(look(v1::ListDevicesRequest {}), Client::list_devices).await?.devices)
+    }
+
+    pub async fn volumes(&self) -> Result<Vec<v1::Volume>> {
+        let request = look(v1::ListVolumesRequest::default());
+        Ok(self.call(request, Client::list_volumes).await?.volumes)
+    }
+
+    pub async fn snapshots(&self) -> Result<Vec<v1::Snapshot>> {
+        let request = look(v1::ListSnapshotsRequest::default());
+        Ok(self.call(request, Client::list_snapshots).await?.snapshots)
+    }
+
+    pub async fn pool(&self) -> Result<v1::GetPoolStatusResponse> {
+        self.call(look(v1::GetPoolStatusRequest {}), Client::get_pool_status).await
+    }
+
+    /// In Prometheus's text format.
+    pub async fn metrics(&self) -> Result<String> {
+        Ok(self.call(look(v1::GetMetricsRequest::default()), Client::get_metrics).await?.text)
+    }
+
+    pub async fn status(&self, recheck: bool) -> Result<v1::GetNodeStatusResponse> {
+        self.call(look(v1::GetNodeStatusRequest { recheck }), Client::get_node_status).await
+    }
+
+    /// Runs `work`, which makes something called `name`. On a terminal, a bar follows its copy.
+    pub async fn with_progress<T>(&self, name: &str, work: impl Future<Output = T>) -> T {
+        if !io::stderr().is_terminal() {
+            return work.await;
+        }
+        tokio::select! {
+            done = work => done,
+            never = self.follow_copy(name) => match never {},
+        }
+    }
+
+    async fn follow_copy(&self, name: &str) -> std::convert::Infallible {
+        let mut bar = None;
+        loop {
+            tokio::time::sleep(PROGRESS_EVERY).await;
+            // If the agent is lost, the call being followed says so.
+            let operations = self.status(false).await.unwrap_or_default().operations;
+            let copy = operations.iter().find(|it| it.subject_name == name && it.total_bytes > 0);
+            if let Some(copy) = copy {
+                let bar = bar.get_or_insert_with(copy_bar);
+                bar.set_length(copy.total_bytes);
+                bar.set_position(copy.done_bytes);
+            }
+        }
+    }
+}
+
+fn look<Q>(message: Q) -> Request<Q> {
+    let mut request = Request::new(message);
+    request.set_timeout(LOOK);
+    request
+}
+
+fn copy_bar() -> ProgressBar {
+    let template = "Copying {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,253 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use blockagent_proto::size;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+/// Inspect and manage this node's block volumes through blockagent
+#[derive(Debug, Parser)]
+#[command(
+    name = "blockctl",
+    version,
+    after_help = "Examples:
+  blockctl create data --size 10G --fs xfs
+  blockctl mount data
+  blockctl grow data 20G
+  blockctl snapshot data monday
+  blockctl volumes --json
+
+Sizes 10G, 10Gi and 10GiB are powers of 1024, and 10GB is a power of 1000.
+A pool volume or a snapshot goes by its name or its id, and a disk by its id."
+)]
+pub struct Cli {
+    /// The agent's socket
+    #[arg(long, global = true, value_name = "PATH", env = "BLOCKAGENT_SOCKET")]
+    #[arg(default_value = blockagent_proto::DEFAULT_SOCKET, hide_env_values = true)]
+    #[arg(display_order = 100)]
+    pub socket: PathBuf,
+
+    /// Print JSON, for scripts
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+
+    #[command(subcommand)]
+    pub verb: Verb,
+}
+
+#[derive(Debug, Subcommand)]
+#[command(subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
+pub enum Verb {
+    /// List the disks, with the ids that they are mounted by
+    #[command(after_help = "Examples:\n  blockctl devices\n  blockctl devices --watch --json")]
+    Devices {
+        /// List them again at each change, until interrupted
+        #[arg(long, short)]
+        watch: bool,
+    },
+    /// List the pool's volumes and the disks in use, with their health
+    #[command(after_help = "Examples:\n  blockctl volumes\n  blockctl volumes data")]
+    Volumes {
+        /// Show this one in full
+        volume: Option<String>,
+    },
+    /// Make a pool volume
+    #[command(after_help = "Examples:
+  blockctl create data --size 10G --fs xfs
+  blockctl create raw --size 1G --block --preallocate
+  blockctl create copy --from monday")]
+    Create {
+        #[command(flatten)]
+        new: NewVolume,
+        #[command(flatten)]
+        access: Access,
+        /// Start as a copy of this snapshot or volume
+        #[arg(long, value_name = "SOURCE")]
+        from: Option<String>,
+    },
+    /// Mount a volume, formatting it first if it is proven empty
+    #[command(after_help = "Examples:
+  blockctl mount data
+  blockctl mount vol-0a1b2c3d4e5f6a7b8 /mnt/blockagent/old --read-only
+  blockctl mount raw --block")]
+    Mount(Mount),
+    /// Grow a volume and its filesystem
+    #[command(after_help = "Examples:
+  blockctl grow data 20G
+  blockctl grow vol-0a1b2c3d4e5f6a7b8")]
+    Grow {
+        volume: String,
+        /// Without it, the filesystem grows to fill its device
+        #[arg(value_parser = nonzero_size)]
+        size: Option<u64>,
+    },
+    /// Unmount a volume, keeping its data
+    #[command(visible_alias = "umount", after_help = "Example:\n  blockctl unmount data")]
+    Unmount {
+        volume: String,
+        /// Only this mount. A pod's mount is undone only if it is named here
+        path: Option<PathBuf>,
+    },
+    /// Delete a pool volume or a snapshot, and its data
+    #[command(after_help = "Example:\n  blockctl delete data")]
+    Delete {
+        /// The volume or snapshot
+        name: String,
+    },
+    /// Take a snapshot of a pool volume
+    #[command(after_help = "Example:\n  blockctl snapshot data monday")]
+    Snapshot {
+        volume: String,
+        /// The snapshot's name
+        name: String,
+    },
+    /// List the snapshots
+    #[command(after_help = "Examples:\n  blockctl snapshots\n  blockctl snapshots data")]
+    Snapshots {
+        /// Only those of this volume
+        volume: Option<String>,
+    },
+    /// Make a pool volume as a copy of another
+    #[command(after_help = "Example:\n  blockctl clone data test-data")]
+    Clone {
+        volume: String,
+        #[command(flatten)]
+        new: NewVolume,
+    },
+    /// Make a pool volume from a snapshot
+    #[command(after_help = "Example:\n  blockctl restore monday recovered --size 20G")]
+    Restore {
+        snapshot: String,
+        #[command(flatten)]
+        new: NewVolume,
+    },
+    /// Show the pool's space and abilities
+    #[command(after_help = "Example:\n  blockctl pool --json")]
+    Pool,
+    /// Show each volume's requests, throughput and latency, live
+    #[command(
+        after_help = "Examples:\n  blockctl top\n  blockctl top --interval 10 --count 1 --json"
+    )]
+    Top {
+        /// The time that each table covers
+        #[arg(long, short, value_name = "SECONDS", default_value = "1", value_parser = interval)]
+        interval: Duration,
+        /// Stop after this many tables [default: when interrupted]
+        #[arg(long, short, value_parser = clap::value_parser!(u64).range(1..))]
+        count: Option<u64>,
+    },
+    /// Check the node, and say how to fix what is wrong
+    #[command(after_help = "Example:\n  blockctl doctor\n\nExits with 1 if any check is an error.")]
+    Doctor,
+    /// Erase what makes a volume look used, so that its next mount formats it
+    #[command(after_help = "Examples:
+  blockctl wipe vol-0a1b2c3d4e5f6a7b8 --dry-run
+  blockctl wipe vol-0a1b2c3d4e5f6a7b8")]
+    Wipe(Repair),
+    /// Drop this node's mark that a volume was used; writes nothing to the volume
+    #[command(after_help = "Example:\n  blockctl forget vol-0a1b2c3d4e5f6a7b8")]
+    Forget(Repair),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(blockctl completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, for packages
+    #[command(hide = true)]
+    Man,
+}
+
+#[derive(Debug, Args)]
+pub struct NewVolume {
+    /// The new volume's name
+    pub name: String,
+    /// Such as 10G [default: the source's size, or 1G]
+    #[arg(long, short, value_parser = nonzero_size)]
+    pub size: Option<u64>,
+    /// Take all its space from the pool now
+    #[arg(long)]
+    pub preallocate: bool,
+}
+
+#[derive(Debug, Default, Args)]
+pub struct Access {
+    /// The filesystem [default: the one it has, or ext4]
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    pub fs: Option<Filesystem>,
+    /// A raw block device, with no filesystem
+    #[arg(long, conflicts_with = "fs")]
+    pub block: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Filesystem {
+    Ext4,
+    Ext3,
+    Xfs,
+}
+
+#[derive(Debug, Args)]
+pub struct Mount {
+    pub volume: String,
+    /// Beneath one of the agent's mount_roots [default: /mnt/blockagent/VOLUME]
+    pub path: Option<PathBuf>,
+    #[command(flatten)]
+    pub access: Access,
+    /// Refuse writes, and never format, check or grow it
+    #[arg(long, short)]
+    pub read_only: bool,
+    /// Mount options, separated by commas
+    #[arg(long, short, conflicts_with = "block")]
+    pub options: Vec<String>,
+    /// A disk's partition, rather than all of it
+    #[arg(long, value_name = "NUMBER")]
+    pub partition: Option<u32>,
+}
+
+#[derive(Debug, Args)]
+pub struct Repair {
+    pub volume: String,
+    /// A disk's partition, rather than all of it
+    #[arg(long, value_name = "NUMBER")]
+    pub partition: Option<u32>,
+    /// Only show what is there
+    #[arg(long, short = 'n', conflicts_with = "yes")]
+    pub dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    pub yes: bool,
+}
+
+/// To the agent zero means no size at all, so it would quietly become the default.
+fn nonzero_size(text: &str) -> Result<u64, String> {
+    match size::parse(text) {
+        Ok(0) => Err("a size must be more than 0, such as 10G".to_owned()),
+        other => other.map_err(|error| error.to_string()),
+    }
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.1..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0.1 to 3600".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_verb_has_examples_and_they_parse() {
+        let command = Cli::command();
+        let verbs = command.get_subcommands().filter(|verb| !verb.is_hide_set());
+        for verb in verbs.chain([&command]) {
+            let help = verb.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples: Vec<_> = help.lines().filter(|line| line.starts_with("  ")).collect();
+            assert!(!examples.is_empty(), "{verb}");
+            for example in examples {
+                let words = example[example.find("blockctl").unwrap()..].trim_end_matches(')');
+                Cli::try_parse_from(words.split(' ')).expect(example);
+            }
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! From what the user typed to the volume or snapshot that they mean.
+
+use blockagent_proto::v1::{self, VolumeKind, source};
+
+use crate::agent::Agent;
+use crate::error::{Error, Result};
+
+/// An id wins over a name, so that no name can hide another's volume.
+pub fn volume_among<'a>(volumes: &'a [v1::Volume], text: &str) -> Option<&'a v1::Volume> {
+    let named = || volumes.iter().find(|it| it.name == text && !text.is_empty());
+    volumes.iter().find(|it| it.id == text).or_else(named)
+}
+
+fn snapshot_among<'a>(snapshots: &'a [v1::Snapshot], text: &str) -> Option<&'a v1::Snapshot> {
+    let named = || snapshots.iter().find(|it| it.name == text && !text.is_empty());
+    snapshots.iter().find(|it| it.id == text).or_else(named)
+}
+
+/// A pool volume, a staged disk, or a disk that is only attached.
+pub async fn volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
+    pick_volume(&agent.volumes().await?, &agent.devices().await?, text)
+}
+
+fn pick_volume(volumes: &[v1::Volume], devices: &[v1::Device], text: &str) -> Result<v1::Volume> {
+    let mut identified = devices.iter().filter(|device| !device.id.is_empty());
+    let disk = identified.clone().find(|device| device.id == text);
+    match (volume_among(volumes, text), disk) {
+        (Some(volume), disk) if volume.id == text || disk.is_none() => Ok(volume.clone()),
+        (_, Some(disk)) => Ok(v1::Volume { size_bytes: disk.size_bytes, ..absent_disk(text) }),
+        _ => Err(Error::Refused(match identified.find(|device| device.path == text) {
+            Some(disk) => format!("device names can change, so name {text} by its id: {}", disk.id),
+            None => {
+                format!("no volume or disk is called {text:?}; see blockctl volumes and devices")
+            }
+        })),
+    }
+}
+
+/// For verbs that also make sense for a disk that has gone.
+pub async fn volume_or_absent_disk(agent: &Agent, text: &str) -> Result<v1::Volume> {
+    match volume(agent, text).await {
+        Err(Error::Refused(_)) if !text.starts_with('/') => Ok(absent_disk(text)),
+        found => found,
+    }
+}
+
+fn absent_disk(id: &str) -> v1::Volume {
+    v1::Volume { id: id.to_owned(), kind: VolumeKind::Disk.into(), ..Default::default() }
+}
+
+pub async fn pool_volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
+    let volume = volume(agent, text).await?;
+    if volume.kind() != VolumeKind::Pool {
+        return Err(Error::Refused(format!("{text} is a disk; only pool volumes can be copied")));
+    }
+    Ok(volume)
+}
+
+pub async fn snapshot(agent: &Agent, text: &str) -> Result<v1::Snapshot> {
+    let missing = || format!("no snapshot is called {text:?}; see blockctl snapshots");
+    let snapshots = agent.snapshots().await?;
+    snapshot_among(&snapshots, text).cloned().ok_or_else(|| Error::Refused(missing()))
+}
+
+/// A pool volume or a snapshot.
+pub async fn in_pool(agent: &Agent, text: &str) -> Result<source::From> {
+    let mut volumes = agent.volumes().await?;
+    volumes.retain(|volume| volume.kind() == VolumeKind::Pool);
+    pick_in_pool(&volumes, &agent.snapshots().await?, text)
+}
+
+fn pick_in_pool(
+    volumes: &[v1::Volume],
+    snapshots: &[v1::Snapshot],
+    text: &str,
+) -> Result<source::From> {
+    let volume = volume_among(volumes, text).map(|it| it.id.clone());
+    let snapshot = snapshot_among(snapshots, text).map(|it| it.id.clone());
+    match (volume, snapshot) {
+        (Some(id), other) if id == text || other.is_none() => Ok(source::From::VolumeId(id)),
+        (other, Some(id)) if id == text || other.is_none() => Ok(source::From::SnapshotId(id)),
+        (Some(volume), Some(snapshot)) => Err(Error::Refused(format!(
+            "both a volume and a snapshot are called {text:?}; use an id: {volume} or {snapshot}"
+        ))),
+        _ => Err(Error::Refused(format!(
+            "no pool volume or snapshot is called {text:?}; see blockctl volumes and snapshots"
+        ))),
+    }
+}
+
+pub fn reference(volume: &v1::Volume) -> Option<v1::VolumeRef> {
+    Some(v1::VolumeRef { id: volume.id.clone(), kind: volume.kind })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn volumes() -> Vec<v1::Volume> {
+        [("pool-1", "pool-2"), ("pool-2", "both"), ("pool-3", "vol-1"), ("pool-4", "")]
+            .map(|(id, name)| v1::Volume { id: id.into(), name: name.into(), ..Default::default() })
+            .into()
+    }
+
+    #[test]
+    fn an_id_wins_over_a_name() {
+        let disk = v1::Device { id: "vol-1".into(), path: "/dev/x".into(), ..Default::default() };
+        let devices = [disk, v1::Device::default()];
+        let pick = |text| pick_volume(&volumes(), &devices, text).map(|volume| volume.id);
+        for (text, id) in [("pool-2", "pool-2"), ("both", "pool-2"), ("vol-1", "vol-1")] {
+            assert_eq!(pick(text).unwrap(), id);
+        }
+        assert!(pick("").is_err());
+        assert!(pick("/dev/x").unwrap_err().to_string().ends_with("vol-1"));
+    }
+
+    #[test]
+    fn a_name_that_a_volume_and_a_snapshot_share_is_refused() {
+        let both =
+            [v1::Snapshot { id: "snap-1".into(), name: "both".into(), ..Default::default() }];
+        let pick = |text| pick_in_pool(&volumes(), &both, text);
+        assert!(pick("both").unwrap_err().to_string().ends_with("pool-2 or snap-1"));
+        assert_eq!(pick("snap-1").unwrap(), source::From::SnapshotId("snap-1".into()));
+        assert_eq!(pick("pool-2").unwrap(), source::From::VolumeId("pool-2".into()));
+    }
+}

@@ -1,0 +1,37 @@
+//! `blockctl`, the operator's command line. It does everything through the agent's socket.
+
+#![forbid(unsafe_code)]
+
+mod agent;
+mod cli;
+mod error;
+mod find;
+mod manual;
+mod show;
+mod top;
+mod verbs;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::agent::Agent;
+use crate::cli::Cli;
+use crate::error::Error;
+use crate::verbs::Session;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let session = Session { agent: Agent::new(&cli.socket), json: cli.json };
+    match session.run(cli.verb).await {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has all that it wants.
+        Err(Error::Terminal(error)) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            show::note(&format!("blockctl: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! The agent's replies as lines for people.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use blockagent_proto::size::Size;
+use blockagent_proto::v1;
+
+use super::{table, words};
+
+fn size(bytes: u64) -> String {
+    Size(bytes).to_string()
+}
+
+fn yes_no(yes: bool) -> String {
+    if yes { "yes" } else { "no" }.to_owned()
+}
+
+fn when(condition: bool, text: &str) -> &str {
+    if condition { text } else { "" }
+}
+
+fn age(unix_seconds: i64) -> String {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    match now.saturating_sub(unix_seconds.unsigned_abs()) {
+        _ if unix_seconds == 0 => String::new(),
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+fn health(problems: &[v1::Problem]) -> String {
+    let reasons: Vec<&str> = problems.iter().map(|problem| problem.reason.as_str()).collect();
+    if reasons.is_empty() { "ok".to_owned() } else { reasons.join(",") }
+}
+
+/// A table, and under it each problem in full.
+fn with_problems<'a>(
+    mut table: Vec<String>,
+    problems: impl Iterator<Item = (&'a String, &'a Vec<v1::Problem>)>,
+) -> Vec<String> {
+    let rows = table.len();
+    for (id, problems) in problems {
+        table.extend(problems.iter().map(|problem| {
+            format!("{}: {id}: {}", words::severity(problem.severity()), problem.message)
+        }));
+    }
+    if table.len() > rows {
+        table.insert(rows, String::new());
+    }
+    table
+}
+
+pub fn devices(devices: &[v1::Device]) -> Vec<String> {
+    let row = |device: &v1::Device| {
+        let state = match (device.staged, device.ineligible.as_str()) {
+            (true, _) => "staged",
+            (false, "") => "eligible",
+            (false, why) => why,
+        };
+        [
+            device.id.clone(),
+            device.path.clone(),
+            if device.linked { "link" } else { words::device_kind(device.kind()) }.to_owned(),
+            size(device.size_bytes),
+            device.model.clone(),
+            format!("{state}{}", when(device.read_only, " (read-only)")),
+        ]
+    };
+    table::with_heading(["ID", "DEVICE", "KIND", "SIZE", "MODEL", "STATE"], devices.iter().map(row))
+}
+
+pub fn volumes(volumes: &[v1::Volume]) -> Vec<String> {
+    let row = |volume: &v1::Volume| {
+        let staging = volume.staging.clone().unwrap_or_default();
+        [
+            volume.id.clone(),
+            volume.name.clone(),
+            words::access(volume.access.as_ref()).to_owned(),
+            size(volume.size_bytes),
+            staging.usage.map(|usage| size(usage.used_bytes)).unwrap_or_default(),
+            staging.device.clone(),
+            health(&volume.problems),
+            users(&staging),
+        ]
+    };
+    let heading = ["ID", "NAME", "TYPE", "SIZE", "USED", "DEVICE", "HEALTH", "MOUNTED"];
+    let table = table::with_heading(heading, volumes.iter().map(row));
+    with_problems(table, volumes.iter().map(|volume| (&volume.id, &volume.problems)))
+}
+
+/// Pods by name where they are known, since kubelet's paths are long and say little.
+fn users(staging: &v1::Staging) -> String {
+    let user = |publication: &v1::Publication| match &publication.pod {
+        Some(pod) => format!("pod {}", words::object(Some(pod))),
+        None => publication.path.clone(),
+    };
+    let users: Vec<String> = staging.publications.iter().map(user).collect();
+    if users.is_empty() { staging.path.clone() } else { users.join(", ") }
+}
+
+pub fn volume(volume: &v1::Volume) -> Vec<String> {
+    let mut facts = vec![
+        ("Id", volume.id.clone()),
+        ("Name", volume.name.clone()),
+        ("Kind", words::volume_kind(volume.kind()).to_owned()),
+        ("Type", words::access(volume.access.as_ref()).to_owned()),
+        ("Size", size(volume.size_bytes)),
+        ("Health", health(&volume.problems)),
+    ];
+    if let Some(pool) = &volume.pool {
+        let preallocated = when(pool.preallocated, " (preallocated)");
+        let pending = pool.pending_size_bytes;
+        facts.extend([
+            ("Allocated", format!("{}{preallocated}", Size(pool.allocated_bytes))),
+            ("Grows at next mount to", when(pending > 0, &size(pending)).to_owned()),
+            ("Sector size", pool.sector_size.to_string()),
+            ("Source", words::source_id(pool).to_owned()),
+            ("Claim", words::object(pool.claim.as_ref())),
+            ("Age", age(pool.created_unix_seconds)),
+        ]);
+    }
+    if let Some(staging) = &volume.staging {
+        let read_only = |read_only| when(read_only, " (read-only)");
+        let direct = when(staging.direct_io, " (direct I/O)");
+        facts.push(("Device", format!("{}{direct}", staging.device)));
+        facts.push(("Staged at", format!("{}{}", staging.path, read_only(staging.read_only))));
+        facts.extend(staging.publications.iter().flat_map(|it| {
+            let path = format!("{}{}", it.path, read_only(it.read_only));
+            [("Published at", path), ("  for pod", words::object(it.pod.as_ref()))]
+        }));
+        if let Some(usage) = staging.usage {
+            facts.push((
+                "Used",
+                format!("{} of {}", Size(usage.used_bytes), Size(usage.total_bytes)),
+            ));
+            facts.push(("Inodes", format!("{} of {}", usage.used_inodes, usage.total_inodes)));
+        }
+    }
+    with_problems(table::facts(facts), [(&volume.id, &volume.problems)].into_iter())
+}
+
+pub fn snapshots(snapshots: &[v1::Snapshot], volumes: &[v1::Volume]) -> Vec<String> {
+    let row = |snapshot: &v1::Snapshot| {
+        let source = volumes.iter().find(|volume| volume.id == snapshot.source_volume_id);
+        [
+            snapshot.id.clone(),
+            snapshot.name.clone(),
+            source.map_or(snapshot.source_volume_id.as_str(), words::label).to_owned(),
+            words::access(snapshot.access.as_ref()).to_owned(),
+            size(snapshot.size_bytes),
+            size(snapshot.allocated_bytes),
+            age(snapshot.created_unix_seconds),
+            health(&snapshot.problems),
+        ]
+    };
+    let heading = ["ID", "NAME", "SOURCE", "TYPE", "SIZE", "DATA", "AGE", "HEALTH"];
+    let table = table::with_heading(heading, snapshots.iter().map(row));
+    with_problems(table, snapshots.iter().map(|snapshot| (&snapshot.id, &snapshot.problems)))
+}
+
+pub fn pool(pool: &v1::GetPoolStatusResponse) -> Vec<String> {
+    table::facts([
+        ("Folder", pool.dir.clone()),
+        ("Free", format!("{} of {}", Size(pool.free_bytes), Size(pool.total_bytes))),
+        ("Reserve", size(pool.reserve_bytes)),
+        ("Overcommit", format!("{} times", pool.overcommit)),
+        ("Provisioned", size(pool.provisioned_bytes)),
+        ("Room, sparse", size(pool.available_bytes)),
+        ("Room, preallocated", size(pool.available_preallocated_bytes)),
+        ("Volumes", pool.volume_count.to_string()),
+        ("Snapshots", pool.snapshot_count.to_string()),
+        ("Reflink", yes_no(pool.reflink)),
+        ("Direct I/O", yes_no(pool.direct_io)),
+    ])
+}
+
+pub fn status(status: &v1::GetNodeStatusResponse) -> Vec<String> {
+    let mut rows = vec![["ok".to_owned(), "version".to_owned(), status.version.clone()]];
+    for check in &status.checks {
+        let verdict = match check.severity() {
+            v1::Severity::Unspecified => "ok".to_owned(),
+            severity => words::severity(severity).to_uppercase(),
+        };
+        rows.push([verdict, check.name.clone(), check.message.clone()]);
+        if !check.fix.is_empty() {
+            rows.push([" ".to_owned(), " ".to_owned(), format!("Fix: {}", check.fix)]);
+        }
+    }
+    rows.extend(status.operations.iter().map(|operation| {
+        let detail = format!("{}, for {:.0} s", operation.id, operation.running_seconds);
+        ["running".to_owned(), operation.name.clone(), detail]
+    }));
+    table::align(rows)
+}

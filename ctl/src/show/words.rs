@@ -1,0 +1,62 @@
+//! The agent's enums as the words that both tables and JSON use.
+
+use blockagent_proto::v1::{self, DeviceKind, Filesystem, Severity, VolumeKind, access, source};
+
+pub fn volume_kind(kind: VolumeKind) -> &'static str {
+    match kind {
+        VolumeKind::Unspecified => "all",
+        VolumeKind::Pool => "pool",
+        VolumeKind::Disk => "disk",
+    }
+}
+
+pub fn device_kind(kind: DeviceKind) -> &'static str {
+    match kind {
+        DeviceKind::Unspecified => "other",
+        DeviceKind::Ebs => "ebs",
+        DeviceKind::InstanceStore => "instance-store",
+        DeviceKind::Nvme => "nvme",
+        DeviceKind::Virtio => "virtio",
+        DeviceKind::Scsi => "scsi",
+    }
+}
+
+/// Empty if it is not known.
+pub fn access(access: Option<&v1::Access>) -> &'static str {
+    match access.and_then(|access| access.r#type.as_ref()) {
+        None => "",
+        Some(access::Type::Block(_)) => "block",
+        Some(access::Type::Filesystem(mount)) => match mount.filesystem() {
+            Filesystem::Unspecified => "filesystem",
+            Filesystem::Ext4 => "ext4",
+            Filesystem::Ext3 => "ext3",
+            Filesystem::Xfs => "xfs",
+        },
+    }
+}
+
+pub fn severity(severity: Severity) -> &'static str {
+    match severity {
+        Severity::Unspecified => "ok",
+        Severity::Warning => "warning",
+        Severity::Error => "error",
+    }
+}
+
+/// Empty for a volume that started empty.
+pub fn source_id(pool: &v1::PoolVolume) -> &str {
+    match pool.source.as_ref().and_then(|source| source.from.as_ref()) {
+        Some(source::From::SnapshotId(id) | source::From::VolumeId(id)) => id,
+        None => "",
+    }
+}
+
+/// Empty if there is none.
+pub fn object(object: Option<&v1::ObjectName>) -> String {
+    object.map(|it| format!("{}/{}", it.namespace, it.name)).unwrap_or_default()
+}
+
+/// What a person calls it: its name, or its id if it has none.
+pub fn label(volume: &v1::Volume) -> &str {
+    if volume.name.is_empty() { &volume.id } else { &volume.name }
+}

@@ -1,0 +1,156 @@
+//! From two readings of the counters to rates and percentiles.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::sample::Sample;
+
+#[derive(Default)]
+pub struct Reading {
+    volumes: BTreeMap<String, Counters>,
+    pub is_traced: bool,
+}
+
+#[derive(Default)]
+struct Counters {
+    name: String,
+    device: String,
+    in_flight: u64,
+    read: Totals,
+    write: Totals,
+}
+
+#[derive(Default)]
+struct Totals {
+    operations: f64,
+    bytes: f64,
+    /// Each upper bound in seconds, ascending, and how many requests took no longer.
+    buckets: Vec<(f64, f64)>,
+}
+
+pub struct Load {
+    pub id: String,
+    pub name: String,
+    pub device: String,
+    pub in_flight: u64,
+    pub read: Flow,
+    pub write: Flow,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Flow {
+    pub iops: f64,
+    pub bytes_per_second: f64,
+    /// In seconds. `None` if no request was timed.
+    pub p50: Option<f64>,
+    pub p99: Option<f64>,
+}
+
+impl Reading {
+    pub fn parse(text: &str) -> Self {
+        let mut reading = Self::default();
+        for sample in text.lines().filter_map(Sample::parse) {
+            reading.is_traced |=
+                sample.name == "blockagent_latency_tracing_active" && sample.value == 1.0;
+            reading.volumes.entry(sample.label("volume_id").into()).or_default().take(&sample);
+        }
+        reading.volumes.retain(|_, volume| !volume.device.is_empty());
+        reading
+    }
+
+    /// The busiest first. A volume that was staged meanwhile counts from zero, as its counters do.
+    pub fn since(&self, before: &Self, elapsed: Duration) -> Vec<Load> {
+        let zero = Counters::default();
+        let load = |(id, now): (&String, &Counters)| {
+            let before = before.volumes.get(id).unwrap_or(&zero);
+            Load {
+                id: id.clone(),
+                name: now.name.clone(),
+                device: now.device.clone(),
+                in_flight: now.in_flight,
+                read: now.read.since(&before.read, elapsed),
+                write: now.write.since(&before.write, elapsed),
+            }
+        };
+        let mut loads: Vec<_> = self.volumes.iter().map(load).collect();
+        loads.sort_by(|a, b| (b.read.iops + b.write.iops).total_cmp(&(a.read.iops + a.write.iops)));
+        loads
+    }
+}
+
+impl Counters {
+    fn take(&mut self, sample: &Sample<'_>) {
+        let totals = match sample.label("op") {
+            "read" => Some(&mut self.read),
+            "write" => Some(&mut self.write),
+            _ => None,
+        };
+        match (sample.name, totals) {
+            ("blockagent_volume_info", _) => {
+                self.name = sample.label("name").into();
+                self.device = sample.label("device").into();
+            }
+            ("blockagent_device_in_flight", _) => self.in_flight = sample.value as u64,
+            ("blockagent_device_operations_total", Some(it)) => it.operations = sample.value,
+            ("blockagent_device_bytes_total", Some(it)) => it.bytes = sample.value,
+            ("blockagent_device_io_latency_seconds_bucket", Some(it)) => {
+                it.buckets.extend(sample.label("le").parse().map(|bound| (bound, sample.value)));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Totals {
+    fn since(&self, before: &Self, elapsed: Duration) -> Flow {
+        // A counter that fell has started again: at a new stage, or with a new agent.
+        let rate = |now, then| (if now < then { now } else { now - then }) / elapsed.as_secs_f64();
+        let mut buckets = self.buckets.clone();
+        if buckets.iter().zip(&before.buckets).all(|(now, then)| now.1 >= then.1) {
+            buckets.iter_mut().zip(&before.buckets).for_each(|(now, then)| now.1 -= then.1);
+        }
+        Flow {
+            iops: rate(self.operations, before.operations),
+            bytes_per_second: rate(self.bytes, before.bytes),
+            p50: quantile(&buckets, 0.5),
+            p99: quantile(&buckets, 0.99),
+        }
+    }
+}
+
+/// Interpolates within the bucket, as Prometheus does, so that the two agree.
+fn quantile(buckets: &[(f64, f64)], share: f64) -> Option<f64> {
+    let rank = buckets.last().filter(|(_, all)| *all > 0.0)?.1 * share;
+    let index = buckets.iter().position(|(_, count)| *count >= rank)?;
+    let (upper, within) = buckets[index];
+    let (lower, below) = index.checked_sub(1).map_or((0.0, 0.0), |it| buckets[it]);
+    let width = if upper.is_finite() { upper - lower } else { 0.0 };
+    Some(lower + width * (rank - below) / (within - below))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Requests of 10 bytes that took up to 1 s, up to 2 s, and longer.
+    fn totals([fast, slow, slowest]: [f64; 3]) -> Totals {
+        let operations = fast + slow + slowest;
+        let buckets = vec![(1.0, fast), (2.0, fast + slow), (f64::INFINITY, operations)];
+        Totals { operations, bytes: operations * 10.0, buckets }
+    }
+
+    #[test]
+    fn only_what_happened_between_the_readings_counts() {
+        let cases = [
+            ([900.0, 0.0, 0.0], [900.0, 100.0, 0.0], 50.0, Some(1.5), Some(1.99)),
+            ([0.0, 0.0, 0.0], [80.0, 0.0, 20.0], 50.0, Some(0.625), Some(2.0)),
+            ([5.0, 5.0, 5.0], [5.0, 5.0, 5.0], 0.0, None, None),
+            // The counters started again.
+            ([900.0, 0.0, 0.0], [0.0, 10.0, 0.0], 5.0, Some(1.5), Some(1.99)),
+        ];
+        for (before, now, iops, p50, p99) in cases {
+            let flow = totals(now).since(&totals(before), Duration::from_secs(2));
+            assert_eq!(flow, Flow { iops, bytes_per_second: iops * 10.0, p50, p99 }, "{now:?}");
+        }
+    }
+}

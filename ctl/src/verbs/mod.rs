@@ -1,0 +1,81 @@
+//! What each verb does.
+
+mod look;
+mod mount;
+mod pool;
+mod repair;
+
+use std::io::{self, Write};
+
+use blockagent_proto::v1::{self, access, source};
+use serde_json::Value;
+
+use crate::agent::Agent;
+use crate::cli::{self, Verb};
+use crate::error::Result;
+use crate::{find, manual, show, top};
+
+pub struct Session {
+    pub agent: Agent,
+    pub json: bool,
+}
+
+impl Session {
+    pub async fn run(&self, verb: Verb) -> Result {
+        let agent = &self.agent;
+        match verb {
+            Verb::Devices { watch: false } => self.show_devices(&agent.devices().await?),
+            Verb::Devices { watch: true } => self.watch_devices().await,
+            Verb::Volumes { volume } => self.volumes(volume.as_deref()).await,
+            Verb::Snapshots { volume } => self.snapshots(volume.as_deref()).await,
+            Verb::Pool => self.pool().await,
+            Verb::Top { interval, count } => top::run(agent, self.json, interval, count).await,
+            Verb::Doctor => self.doctor().await,
+            Verb::Create { new, access, from: None } => self.create(new, &access, None).await,
+            Verb::Create { new, access, from: Some(from) } => {
+                self.create(new, &access, Some(find::in_pool(agent, &from).await?)).await
+            }
+            Verb::Clone { volume, new } => {
+                let from = source::From::VolumeId(find::pool_volume(agent, &volume).await?.id);
+                self.create(new, &cli::Access::default(), Some(from)).await
+            }
+            Verb::Restore { snapshot, new } => {
+                let from = source::From::SnapshotId(find::snapshot(agent, &snapshot).await?.id);
+                self.create(new, &cli::Access::default(), Some(from)).await
+            }
+            Verb::Snapshot { volume, name } => self.snapshot(&volume, &name).await,
+            Verb::Delete { name } => self.delete(&name).await,
+            Verb::Mount(mount) => self.mount(mount).await,
+            Verb::Grow { volume, size } => self.grow(&volume, size).await,
+            Verb::Unmount { volume, path } => self.unmount(&volume, path.as_deref()).await,
+            Verb::Wipe(repair) => self.repair(repair::Kind::Wipe, &repair).await,
+            Verb::Forget(repair) => self.repair(repair::Kind::Forget, &repair).await,
+            Verb::Completions { shell } => Ok(io::stdout().write_all(&manual::completions(shell))?),
+            Verb::Man => Ok(io::stdout().write_all(&manual::page()?)?),
+        }
+    }
+
+    /// Prints the result, in the form that was asked for.
+    fn report(&self, json: &Value, text: &[String]) -> Result {
+        Ok(if self.json { show::lines(&[show::json_line(json)]) } else { show::lines(text) }?)
+    }
+}
+
+/// `None` if the user left it open.
+fn access(asked: &cli::Access) -> Option<v1::Access> {
+    let filesystem = match asked.fs {
+        Some(cli::Filesystem::Ext4) => v1::Filesystem::Ext4,
+        Some(cli::Filesystem::Ext3) => v1::Filesystem::Ext3,
+        Some(cli::Filesystem::Xfs) => v1::Filesystem::Xfs,
+        None if asked.block => {
+            return Some(v1::Access { r#type: Some(access::Type::Block(v1::BlockAccess {})) });
+        }
+        None => return None,
+    };
+    let mount = v1::FilesystemAccess { filesystem: filesystem.into(), mount_options: Vec::new() };
+    Some(v1::Access { r#type: Some(access::Type::Filesystem(mount)) })
+}
+
+fn at_least(size: Option<u64>) -> Option<v1::SizeRange> {
+    size.map(|required_bytes| v1::SizeRange { required_bytes, limit_bytes: 0 })
+}

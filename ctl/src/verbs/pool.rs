@@ -1,0 +1,66 @@
+//! Making and deleting pool volumes and snapshots.
+
+use blockagent_proto::size::Size;
+use blockagent_proto::v1::source;
+use blockagent_proto::{Client, v1};
+use serde_json::{Value, json};
+
+use super::{Session, access, at_least};
+use crate::cli::{Access, NewVolume};
+use crate::error::Result;
+use crate::{find, show};
+
+impl Session {
+    pub(super) async fn create(
+        &self,
+        new: NewVolume,
+        asked: &Access,
+        from: Option<source::From>,
+    ) -> Result {
+        let request = v1::CreateVolumeRequest {
+            name: new.name.clone(),
+            size: at_least(new.size),
+            access: access(asked),
+            preallocate: new.preallocate,
+            source: from.map(|from| v1::Source { from: Some(from) }),
+            claim: None,
+        };
+        let call = self.agent.call(request, Client::create_volume);
+        let reply = self.agent.with_progress(&new.name, call).await?;
+        let volume = reply.volume.unwrap_or_default();
+        let what = format!("volume {} ({}), {}", volume.name, volume.id, Size(volume.size_bytes));
+        self.report_made(show::json::volume(&volume), &what, reply.changed)
+    }
+
+    pub(super) async fn snapshot(&self, volume: &str, name: &str) -> Result {
+        let source_volume_id = find::pool_volume(&self.agent, volume).await?.id;
+        let request = v1::CreateSnapshotRequest { name: name.to_owned(), source_volume_id };
+        let call = self.agent.call(request, Client::create_snapshot);
+        let reply = self.agent.with_progress(name, call).await?;
+        let snapshot = reply.snapshot.unwrap_or_default();
+        let what = format!("snapshot {name} ({}) of {volume}", snapshot.id);
+        self.report_made(show::json::snapshot(&snapshot), &what, reply.changed)
+    }
+
+    fn report_made(&self, mut json: Value, what: &str, changed: bool) -> Result {
+        json["changed"] = changed.into();
+        self.report(
+            &json,
+            &[format!("{} {what}.", if changed { "Created" } else { "Already have" })],
+        )
+    }
+
+    pub(super) async fn delete(&self, name: &str) -> Result {
+        let (kind, id, changed) = match find::in_pool(&self.agent, name).await? {
+            source::From::VolumeId(id) => {
+                let request = v1::DeleteVolumeRequest { volume_id: id.clone() };
+                ("volume", id, self.agent.call(request, Client::delete_volume).await?.changed)
+            }
+            source::From::SnapshotId(id) => {
+                let request = v1::DeleteSnapshotRequest { snapshot_id: id.clone() };
+                ("snapshot", id, self.agent.call(request, Client::delete_snapshot).await?.changed)
+            }
+        };
+        self.report(&json!({"id": id, "changed": changed}), &[format!("Deleted {kind} {name}.")])
+    }
+}
