@@ -1,0 +1,18 @@
+# make package   builds a Debian package and an RPM, in target/package
+# make install   installs beneath PREFIX, and beneath DESTDIR if that is set
+
+PREFIX ?= /usr/local
+PACKAGING_PACKAGES = binutils help2man rpm
+
+.PHONY: install package
+
+package: build
+	$(call install_packages,$(PACKAGING_PACKAGES))
+	packaging/package.sh deb "$(TARGET_DIR)/release" "$(TARGET_DIR)/package"
+	packaging/package.sh rpm "$(TARGET_DIR)/release" "$(TARGET_DIR)/package"
+
+# sudo usually hides cargo, and then the programs must have been built already.
+install: $(if $(shell command -v cargo),build)
+	$(call install_packages,help2man)
+	$(if $(DESTDIR),,sh packaging/check-uid.sh)
+	$(if $(DESTDIR),,$(SUDO)) packaging/install.sh "$(TARGET_DIR)/release" "$(PREFIX)" "$(DESTDIR)"
