@@ -1,0 +1,5 @@
+# What the two drivers share. Apply ../ebs or ../local, not this.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - shim.yaml

@@ -1,0 +1,10 @@
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: local.blockagent.io
+spec:
+  attachRequired: false
+  # So that the agent can say which pod uses a volume.
+  podInfoOnMount: true
+  fsGroupPolicy: File
+  storageCapacity: true

@@ -1,0 +1,94 @@
+# An alert about a volume takes its claim and pod from blockagent_volume_info, for routing.
+groups:
+  - name: blockagent
+    rules:
+      # Discards are slow by nature, and a few slow requests are no tail.
+      - alert: BlockVolumeSlow
+        expr: |
+          (
+            histogram_quantile(0.99, rate(blockagent_device_io_latency_seconds_bucket{op!="discard"}[5m])) > 0.25
+            and increase(blockagent_device_io_latency_seconds_count[5m]) >= 100
+          )
+          * on (instance, volume_id) group_left (claim_namespace, claim_name, pod_namespace, pod_name)
+          blockagent_volume_info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.volume_id }}: p99 {{ $labels.op }} latency is {{ humanizeDuration $value }}"
+          description: Run blockctl top on the node, to see whether it or a neighbour is busy.
+
+      # A request that never ends is in no histogram.
+      - alert: BlockVolumeStuck
+        expr: |
+          (
+            min_over_time(blockagent_device_in_flight[2m]) > 0
+            and sum without (op) (increase(blockagent_device_operations_total[2m])) == 0
+          )
+          * on (instance, volume_id) group_left (claim_namespace, claim_name, pod_namespace, pod_name)
+          blockagent_volume_info
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.volume_id }}: requests are waiting, and none completes"
+          description: Check the node's kernel log and the disk's attachment.
+
+      - alert: BlockVolumeThrottled
+        expr: |
+          max without (limit) (
+            label_replace(rate(aws_ebs_csi_exceeded_iops_seconds_total[5m]), "limit", "iops", "", "")
+            or label_replace(rate(aws_ebs_csi_exceeded_tp_seconds_total[5m]), "limit", "bytes", "", "")
+          )
+          * on (instance, volume_id) group_left (claim_namespace, claim_name, pod_namespace, pod_name)
+          blockagent_volume_info > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.volume_id }}: over its EBS limits {{ humanizePercentage $value }} of the time"
+          description: Provision more IOPS or throughput for the volume.
+
+      - alert: BlockInstanceThrottled
+        expr: |
+          max without (limit, volume_id) (
+            label_replace(rate(aws_ebs_csi_ec2_exceeded_iops_seconds_total[5m]), "limit", "iops", "", "")
+            or label_replace(rate(aws_ebs_csi_ec2_exceeded_tp_seconds_total[5m]), "limit", "bytes", "", "")
+          ) > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance_id }}: over its EBS limits {{ humanizePercentage $value }} of the time"
+          description: Use a larger instance type, or spread the volumes over more nodes.
+
+      - alert: BlockVolumeUnhealthy
+        expr: |
+          blockagent_volume_problem{severity="error"}
+          * on (instance, volume_id) group_left (claim_namespace, claim_name, pod_namespace, pod_name)
+          blockagent_volume_info
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.volume_id }}: {{ $labels.reason }}"
+          description: Run blockctl volumes on the node, which gives the cause and the fix.
+
+      - alert: BlockPoolFilling
+        expr: |
+          (blockagent_pool_free_bytes - blockagent_pool_reserve_bytes) / blockagent_pool_size_bytes < 0.1
+          and blockagent_pool_volumes > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The pool has {{ humanizePercentage $value }} left above its reserve"
+          description: Writes to sparse volumes fail once it is full. Grow it, or delete snapshots.
+
+      - alert: BlockFormatRefused
+        expr: increase(blockagent_format_refusals_total[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A volume was not mounted, because of what it holds
+          description: The pod's events and the agent's log name the volume, and say what was found.
