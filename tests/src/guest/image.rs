@@ -1,0 +1,61 @@
+//! The guest's disks: the cached image, and what is made afresh for each guest.
+
+use std::env;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::process::{built, command};
+use crate::{Output, data};
+
+const RECIPE: &str = include_str!("image.sh");
+
+/// The folder with `root.img`, `vmlinuz` and `initrd`, which the first call builds.
+pub(super) fn cached() -> PathBuf {
+    let home = || env::home_dir().unwrap_or_else(env::temp_dir).join(".cache");
+    let cache = env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("blockagent");
+    fs::create_dir_all(&cache).unwrap();
+    let lock = File::create(cache.join("guest.lock")).unwrap();
+    lock.lock().unwrap();
+
+    let key = data::hash(&[RECIPE.as_bytes(), &fs::read("/etc/os-release").unwrap()].concat());
+    let image = cache.join(format!("guest-{key:.16}"));
+    if !image.exists() {
+        assert!(rustix::process::geteuid().is_root(), "building the guest image needs root");
+        let work = tempfile::tempdir_in(&cache).unwrap();
+        // The namespace takes mmdebstrap's mounts with it, however that ends. The environment is
+        // kept, since apt may need its proxy settings.
+        let mut build = Command::new("unshare");
+        build.env("PATH", crate::process::SYSTEM_PATH);
+        Output::of(build.args(["--mount", "sh", "-c", RECIPE]).current_dir(&work)).success();
+        fs::rename(work.keep(), &image).unwrap();
+    }
+    image
+}
+
+/// Packages the programs of this build in `dir`. `format` is `deb` or `rpm`.
+pub fn package(format: &str, dir: &Path) -> PathBuf {
+    let mut script = command(concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/package.sh"));
+    script.arg(format).arg(built("blockagent").parent().unwrap()).arg(dir);
+    Output::of(&mut script).success().trim_end().into()
+}
+
+/// Makes a guest's disks in `dir`.
+pub(super) fn make_disks(dir: &Path, extra: Option<&Path>) {
+    let root = [cached().join("root.img"), dir.join("root.img")];
+    Output::of(command("cp").args(["--reflink=auto", "--sparse=always"]).args(root)).success();
+
+    let lab = tempfile::tempdir_in(dir).unwrap();
+    fs::rename(package("deb", lab.path()), lab.path().join("blockagent.deb")).unwrap();
+    fs::copy(built("guest-relay"), lab.path().join("guest-relay")).unwrap();
+    pack(lab.path(), &dir.join("lab.img"));
+    if let Some(extra) = extra {
+        pack(extra, &dir.join("extra.img"));
+    }
+}
+
+/// Makes a sparse filesystem image of `files`.
+fn pack(files: &Path, image: &Path) {
+    let options = ["-q", "-t", "ext4", "-O", "^has_journal,^resize_inode", "-d"];
+    Output::of(command("mke2fs").args(options).args([files, image]).arg("4G")).success();
+}

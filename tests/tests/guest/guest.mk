@@ -1,0 +1,9 @@
+# The guest tier: the packages, and the Debian one at work in QEMU.
+
+TEST_PACKAGES += mmdebstrap qemu-system-x86 $(PACKAGING_PACKAGES)
+TEST_TIERS += test-guest
+
+# The tests take turns with one guest, so a second thread would only wait.
+test-guest: test-build
+	cargo test $(CARGO_FLAGS) --test guest --config 'target."cfg(unix)".runner="$(strip $(AS_ROOT))"' \
+	    -- --test-threads 1 $(ONLY)

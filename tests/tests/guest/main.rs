@@ -1,0 +1,17 @@
+//! The packages, and the Debian one at work on a node with systemd, udevd and hot-plugged disks.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod continuity;
+mod ebs;
+mod faults;
+mod hot_plug;
+mod identity;
+mod latency;
+mod loops;
+mod manual;
+mod packages;
+mod power_loss;
+mod scopes;
+mod service;
+mod support;

@@ -1,0 +1,31 @@
+//! The manual's commands, as written, against the installed package.
+
+use std::fs;
+
+use blockagent_tests::{assert_mentions, guest};
+
+/// The first shell block of a page in `docs`.
+fn first_block(page: &str) -> String {
+    let text =
+        fs::read_to_string(format!("{}/../docs/{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    text.split("```sh\n").nth(1).unwrap().split("```").next().unwrap().to_owned()
+}
+
+#[test]
+fn blockctls_page_takes_a_volume_through_its_life() {
+    let guest = guest::shared();
+    let said = guest.run(first_block("blockctl.md"));
+    assert_mentions(
+        &said,
+        &["Formatted", "/mnt/blockagent/data", "20 GiB", "Unmounted", "Deleted"],
+    );
+    let left = guest.run("blockctl mount recovered; blockctl volumes recovered");
+    assert_mentions(&left, &["xfs", "20 GiB"]);
+    guest.run("blockctl unmount recovered; blockctl delete recovered; blockctl delete monday");
+}
+
+#[test]
+fn troubleshootings_first_steps_pass_on_a_sound_node() {
+    let said = guest::shared().run(first_block("troubleshooting.md"));
+    assert_mentions(&said, &["mkfs.xfs", "/dev/vda"]);
+}

@@ -1,0 +1,59 @@
+//! Steps that tests of several topics take.
+
+use blockagent_tests::guest::{Guest, GuestVolume, Target};
+use blockagent_tests::{Access, AgentClient, api, wait_until};
+
+pub const STOP_UDEVD: &str =
+    "systemctl stop systemd-udevd-kernel.socket systemd-udevd-control.socket systemd-udevd";
+pub const START_UDEVD: &str = "systemctl start systemd-udevd";
+
+/// A blank EBS volume, attached but not staged.
+pub fn attached_ebs(guest: &Guest, access: Access) -> (Target, GuestVolume<'_>) {
+    let ebs = guest.ebs(access.small_size());
+    guest.attach(&ebs);
+    let volume = guest.volume("ebs", &ebs.id, access);
+    (ebs, volume)
+}
+
+/// An EBS volume that is published, and holds its own id.
+pub fn ebs_in_use(guest: &Guest, access: Access) -> (Target, GuestVolume<'_>) {
+    let (ebs, volume) = attached_ebs(guest, access);
+    volume.bring_up();
+    volume.write(&ebs.id);
+    (ebs, volume)
+}
+
+/// Checks that the volume comes up with its own id in it, and takes it down again.
+#[track_caller]
+pub fn assert_comes_back(volume: &GuestVolume) {
+    volume.bring_up();
+    volume.assert_holds(&volume.id);
+    volume.tear_down();
+}
+
+/// The device that PID 1 sees mounted at the volume's staging path, if any.
+pub fn staged_device(guest: &Guest, volume: &GuestVolume) -> String {
+    guest.run(format!("grep -F ' {} ' /proc/1/mounts | cut -d ' ' -f 1", volume.staging.display()))
+}
+
+pub fn listed(guest: &Guest, id: &str) -> Option<api::Device> {
+    guest.devices().into_iter().find(|device| device.id == id)
+}
+
+pub fn wait_for_operation(guest: &Guest, id: &str) {
+    wait_until("the agent to take the call", || {
+        let request = api::GetNodeStatusRequest::default();
+        let status = guest.api().agent(request, AgentClient::get_node_status).unwrap();
+        status.operations.iter().any(|operation| operation.id == id)
+    });
+}
+
+/// Ends the agent with `signal`, and waits for systemd to have the next one ready.
+pub fn signal_and_await_next_agent(guest: &Guest, signal: &str) {
+    let pid = guest.agent_pid();
+    guest.run(format!("kill -{signal} {pid}"));
+    guest.wait_until(format!(
+        "[ $(systemctl show --value -p MainPID blockagent) != {pid} ] &&
+         systemctl is-active blockagent"
+    ));
+}

@@ -1,0 +1,184 @@
+//! Kills the agent at every crash point of every operation, and checks both ways of going on.
+
+mod scenarios;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::thread;
+
+use blockagent_tests::*;
+use rustix::process::Signal;
+
+use self::scenarios::Scenario;
+use crate::model::{Backing, Step, Subject};
+
+/// Each has a node of its own. They mostly wait for the kernel.
+const WALKERS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Recovery {
+    Repeat,
+    TearDown,
+}
+
+#[test]
+fn a_kill_at_any_point_of_any_operation_is_put_right_by_a_repeat_or_a_teardown() {
+    let scenarios = Mutex::new(scenarios::all());
+    let next = || scenarios.lock().unwrap().pop();
+    let kills: Vec<String> = thread::scope(|scope| {
+        let walk = || std::iter::from_fn(next).flat_map(Walk::through).collect::<Vec<_>>();
+        let walkers: Vec<_> = (0..WALKERS).map(|_| scope.spawn(walk)).collect();
+        walkers.into_iter().flat_map(|walker| walker.join().unwrap()).collect()
+    });
+    let (reached, named) = (kills.iter().cloned().collect::<BTreeSet<_>>(), points_in_the_source());
+    println!("{} kills at {} points", kills.len(), reached.len());
+    let odd: Vec<_> = named.symmetric_difference(&reached).collect();
+    assert!(
+        odd.is_empty(),
+        "in the agent's source or reached by a scenario, but not both: {odd:?}"
+    );
+}
+
+#[test]
+fn a_release_build_refuses_the_crash_points() {
+    let scratch = tempfile::tempdir().unwrap();
+    let compile = |arguments: &[&str]| {
+        // The build's own compiler, since root may have none.
+        let mut rustc = process::command(Path::new(env!("CARGO")).with_file_name("rustc"));
+        rustc.args(["--edition=2024", "--crate-type=lib", "--emit=metadata", "-O", "--out-dir"]);
+        Output::of(rustc.arg(scratch.path()).args(arguments).arg(agent_source().join("crash.rs")))
+    };
+    compile(&[]).success();
+    compile(&["--cfg", r#"feature="crash-points""#]).failure(&["must not contain crash points"]);
+}
+
+struct Walk {
+    node: Node,
+    scenario: Scenario,
+    log: PathBuf,
+    fuse: PathBuf,
+    kills: Vec<String>,
+    /// The case under way, which a failure prints.
+    case: String,
+}
+
+impl Walk {
+    /// Returns the point of each kill.
+    fn through(scenario: Scenario) -> Vec<String> {
+        let node = Subject::node(scenario.pool).stopped();
+        let (log, fuse) = (node.scratch.join("crash.log"), node.scratch.join("crash.fuse"));
+        node.set_env("BLOCKAGENT_CRASH_LOG", log.to_str());
+        node.set_env("BLOCKAGENT_CRASH_FUSE", fuse.to_str());
+        node.start_agent();
+        let mut walk =
+            Self { node, scenario, log, fuse, kills: Vec::new(), case: "no kill".into() };
+        for (point, nth) in walk.survey() {
+            walk.die_and_recover(&point, nth, Recovery::Repeat);
+            // Half a wipe cannot be taken back.
+            if walk.scenario.step != Step::Wipe {
+                walk.die_and_recover(&point, nth, Recovery::TearDown);
+            }
+        }
+        std::mem::take(&mut walk.kills)
+    }
+
+    /// Takes the step undisturbed. Returns each point passed, and which pass of it that was. Of a
+    /// loop's passes, only the first and the middle one count.
+    fn survey(&self) -> Vec<(String, usize)> {
+        let mut subject = self.scenario.set_up(&self.node, "undisturbed");
+        fs::write(&self.log, "").unwrap();
+        let result = subject.call(self.scenario.step, PATIENCE);
+        let log = fs::read_to_string(&self.log).unwrap();
+        subject.settle(self.scenario.step, &result);
+        subject.finish();
+
+        // Any volume passes this if it happens to get a device that was made for a preallocated one.
+        let is_chance = |point: &&str| {
+            *point == "loop.removed" && self.scenario.backing != Backing::Preallocated
+        };
+        let passed: Vec<_> = log.lines().filter(|point| !is_chance(point)).collect();
+        assert!(!passed.is_empty(), "no point was passed; is the feature crash-points on?");
+        let (mut points, mut start) = (Vec::new(), 0);
+        for run in passed.chunk_by(|a, b| a == b) {
+            let earlier = passed[..start].iter().filter(|point| **point == run[0]).count();
+            points.extend([0, run.len() / 2].map(|pass| (run[0].to_owned(), earlier + pass + 1)));
+            start += run.len();
+        }
+        points.dedup();
+        points
+    }
+
+    fn die_and_recover(&mut self, point: &str, nth: usize, recovery: Recovery) {
+        self.case = format!("pass {nth} of {point}, then {recovery:?}");
+        let (node, step) = (&self.node, self.scenario.step);
+        let mut subject = self.scenario.set_up(node, &format!("case-{}", self.kills.len()));
+        self.light_fuse(point, nth);
+        let result = subject.call(step, PATIENCE);
+        assert!(
+            matches!(Subject::code(&result), Code::Unavailable | Code::Cancelled),
+            "{result:?}"
+        );
+        let end = wait_for("the agent to die", || node.agent_exit());
+        assert_eq!(end.signal(), Some(Signal::KILL.as_raw()));
+        self.kills.push(point.into());
+        if (point, recovery) == ("freeze.frozen", Recovery::Repeat) {
+            let point = "freeze.abandoned_thawed";
+            self.light_fuse(point, 1);
+            let next_agent = Output::of(node.agent_command().arg("--thaw"));
+            assert_eq!(next_agent.status.signal(), Some(Signal::KILL.as_raw()));
+            self.kills.push(point.into());
+        }
+        fs::remove_file(&self.fuse).unwrap();
+        node.start_agent();
+
+        match recovery {
+            Recovery::Repeat => subject.take(step),
+            Recovery::TearDown => {
+                for step in Subject::TEAR_DOWN {
+                    retry(|| subject.call(step, PATIENCE)).unwrap();
+                }
+                node.assert_released();
+                let undone_or_done = [subject.model, subject.model.after(&[step])];
+                subject.adopt_one_of(&undone_or_done.map(|it| it.after(&Subject::TEAR_DOWN)));
+                subject.check_copy(step);
+            }
+        }
+        subject.finish();
+        node.assert_clean();
+        let mut left = [data::tree(&node.state_dir), data::tree(&node.runtime_dir)].concat();
+        let is_stray = |name: &str| name.ends_with(".draft") || name.starts_with("pool-");
+        left.retain(|path| is_stray(&path.file_name().unwrap().to_string_lossy()));
+        assert!(left.is_empty(), "records are left: {left:#?}");
+    }
+
+    fn light_fuse(&self, point: &str, nth: usize) {
+        fs::write(&self.log, "").unwrap();
+        fs::write(&self.fuse, format!("{point} {nth}")).unwrap();
+    }
+}
+
+impl Drop for Walk {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("the walk failed at {}, in {:?}", self.case, self.scenario);
+        }
+    }
+}
+
+fn agent_source() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../agent/src")
+}
+
+fn points_in_the_source() -> BTreeSet<String> {
+    let mut points = BTreeSet::new();
+    for file in data::tree(&agent_source()).iter().filter(|path| path.is_file()) {
+        for call in fs::read_to_string(file).unwrap().split("crash::point(").skip(1) {
+            let name = call.strip_prefix('"').and_then(|rest| rest.split('"').next());
+            points.insert(name.expect("a point's name is spelt out in its call").to_owned());
+        }
+    }
+    points
+}

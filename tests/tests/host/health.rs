@@ -1,0 +1,188 @@
+//! Each problem of a volume, in the agent API, CSI's volume condition, blockctl and the metrics.
+
+use std::fs::{self, File};
+use std::thread;
+use std::time::Duration;
+
+use blockagent_tests::api::Severity;
+use blockagent_tests::*;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
+
+use crate::snapshots::{holding, node_on};
+
+/// Checks that every view shows this problem and no other, or that the volume is healthy.
+#[track_caller]
+fn assert_health(node: &Node, volume: &Volume, expected: Option<(&str, Severity)>) {
+    let problems = node.inspect(&volume.id).problems;
+    let found: Vec<_> = problems.iter().map(|it| (it.reason.as_str(), it.severity())).collect();
+    assert_eq!(found, Vec::from_iter(expected), "{problems:?}");
+
+    let condition = volume.stats().unwrap().volume_condition.unwrap();
+    let table = node.blockctl(&["volumes"]).success();
+    let json = node.blockctl(&["--json", "volumes"]).json();
+    let metrics = node.metrics();
+    let series = |labels| metrics.lines("blockagent_volume_problem", labels).len();
+    assert_eq!(condition.abnormal, expected.is_some(), "{condition:?}");
+    assert_eq!(json[0]["problems"].as_array().unwrap().len(), found.len(), "{json}");
+    assert_eq!(series(&[]), found.len(), "{metrics:?}");
+
+    let Some((reason, severity)) = expected else { return assert_mentions(&table, &[" ok "]) };
+    let severity = if severity == Severity::Error { "error" } else { "warning" };
+    let beginning = &problems[0].message[..16];
+    assert_mentions(&condition.message, &[reason, beginning]);
+    assert_mentions(&table, &[reason, &format!("{severity}: {}: {beginning}", volume.id)]);
+    assert_eq!(json[0]["problems"][0]["reason"], reason);
+    let labels = [("volume_id", &*volume.id), ("reason", reason), ("severity", severity)];
+    assert_eq!(metrics.value("blockagent_volume_problem", &labels), Some(1.0), "{metrics:?}");
+}
+
+/// A fault that stops writes refuses a new writer, and a teardown and a new stage end it.
+#[track_caller]
+fn assert_cured_by_a_new_stage(node: &Node, volume: &Volume, refusal: &str) {
+    volume.for_pod("second").publish().refused(Code::FailedPrecondition, &[refusal]);
+    volume.tear_down();
+    node.assert_released();
+    volume.bring_up();
+    volume.assert_holds(b"data");
+    assert_health(node, volume, None);
+}
+
+/// Has ext4 report an error, as it would for damage.
+pub fn trigger_an_error(volume: &Volume) {
+    let device = kernel::mount_at(&volume.staging).source;
+    let folder = std::path::Path::new("/sys/fs/ext4").join(device.file_name().unwrap());
+    fs::write(folder.join("trigger_fs_error"), "a test").unwrap();
+    // A worker thread records it.
+    let count = || fs::read_to_string(folder.join("errors_count")).unwrap();
+    wait_until("the error to be counted", || count().trim() != "0");
+}
+
+cases!(a_filesystem_that_has_shut_down_is_reported: ext4 = Access::EXT4, xfs = Access::XFS);
+fn a_filesystem_that_has_shut_down_is_reported(access: Access) {
+    let node = node_on(Pool::Ext4);
+    let volume = holding(&node, access, b"data");
+    assert_health(&node, &volume, None);
+    // On a bare folder, this would shut the machine's own filesystem down.
+    assert_eq!(node.loops(), [kernel::mount_at(&volume.staging).source]);
+    run("xfs_io -x -c shutdown", &volume.staging);
+    assert_health(&node, &volume, Some(("filesystem_shut_down", Severity::Error)));
+    assert_cured_by_a_new_stage(&node, &volume, "shut down");
+}
+
+#[test]
+fn a_filesystem_that_an_error_has_forced_read_only_is_reported() {
+    let node = node_on(Pool::Ext4);
+    let volume = node.local().create("data", 32 * MIB, Access::EXT4).unwrap();
+    let volume = volume.with_flags(&["errors=remount-ro"]);
+    volume.bring_up();
+    volume.write(b"data");
+    trigger_an_error(&volume);
+    assert_health(&node, &volume, Some(("filesystem_read_only", Severity::Error)));
+    assert_cured_by_a_new_stage(&node, &volume, "read-only");
+}
+
+#[test]
+fn a_filesystem_that_someone_has_remounted_read_only_is_reported() {
+    let node = node_on(Pool::Ext4);
+    let volume = holding(&node, Access::XFS, b"data");
+    mount_remount(&volume.target, MountFlags::RDONLY, "").unwrap();
+    assert_health(&node, &volume, Some(("filesystem_read_only", Severity::Error)));
+    assert_cured_by_a_new_stage(&node, &volume, "read-only");
+}
+
+#[test]
+fn recorded_errors_are_a_warning_until_the_next_stage_has_checked_them() {
+    let node = node_on(Pool::Ext4);
+    let volume = node.local().create("data", 32 * MIB, Access::EXT4).unwrap();
+    let volume = volume.with_flags(&["errors=continue"]);
+    volume.bring_up();
+    trigger_an_error(&volume);
+    assert_health(&node, &volume, Some(("filesystem_errors", Severity::Warning)));
+    volume.tear_down();
+    volume.bring_up();
+    assert_eq!(node.tools.count("e2fsck"), 1);
+    assert_health(&node, &volume, None);
+}
+
+#[test]
+fn a_staging_mount_that_has_gone_is_reported_until_it_is_staged_again() {
+    let node = node_on(Pool::Ext4);
+    let volume = holding(&node, Access::EXT4, b"data");
+    unmount(&volume.staging, UnmountFlags::empty()).unwrap();
+    assert_health(&node, &volume, Some(("mount_gone", Severity::Error)));
+    volume.stage().unwrap();
+    assert_health(&node, &volume, None);
+}
+
+#[test]
+fn a_disk_that_has_gone_is_reported_and_can_be_torn_down() {
+    let node = node_on(Pool::Ext4);
+    let disk = node.disk("data", 32 * MIB);
+    let volume = node.disks().volume("data", Access::Block);
+    volume.bring_up();
+    assert_health(&node, &volume, None);
+    node.unlink("data");
+    disk.detach();
+    assert_health(&node, &volume, Some(("disk_gone", Severity::Error)));
+    volume.for_pod("second").publish().refused(Code::FailedPrecondition, &["gone"]);
+    volume.tear_down();
+    node.assert_clean();
+    assert_eq!(node.metrics().value("blockagent_volume_problem", &[]), None);
+}
+
+cases!(a_file_missing_from_the_pool_is_reported_until_it_is_back:
+    image = ("image", "image_missing"), record = ("record.json", "record_damaged"));
+fn a_file_missing_from_the_pool_is_reported_until_it_is_back((name, reason): (&str, &str)) {
+    let node = node_on(Pool::Ext4);
+    let volume = holding(&node, Access::EXT4, b"data");
+    let file = node.pool_dir.join(&volume.id).join(name);
+    let aside = node.pool_dir.with_file_name("aside");
+    fs::rename(&file, &aside).unwrap();
+    assert_health(&node, &volume, Some((reason, Severity::Error)));
+    fs::rename(&aside, &file).unwrap();
+    assert_health(&node, &volume, None);
+}
+
+#[test]
+fn a_pool_that_is_nearly_full_is_a_warning_for_a_sparse_volume() {
+    let node = Node::builder().pool(Pool::Ext4, 256 * MIB).start();
+    let volume = holding(&node, Access::EXT4, b"data");
+    assert_health(&node, &volume, None);
+    let filler = node.pool_dir.with_file_name("filler");
+    let size = data::free_space(&node.pool_dir) - 8 * MIB;
+    fallocate(File::create(&filler).unwrap(), FallocateFlags::empty(), 0, size).unwrap();
+    assert_health(&node, &volume, Some(("pool_nearly_full", Severity::Warning)));
+    fs::remove_file(filler).unwrap();
+    wait_until("the space to come back", || data::free_space(&node.pool_dir) > size);
+    assert_health(&node, &volume, None);
+}
+
+#[test]
+fn a_filesystem_that_does_not_answer_is_reported_and_holds_one_thread() {
+    let node = node_on(Pool::Ext4);
+    let volume = holding(&node, Access::EXT4, b"data");
+    let hang = node.trace_agent("-e fgetxattr -e inject=fgetxattr:delay_enter=600s");
+    assert_health(&node, &volume, Some(("unresponsive", Severity::Error)));
+    assert_eq!(hang.finish().matches("fgetxattr(").count(), 1);
+    wait_until("it to answer", || node.inspect(&volume.id).problems.is_empty());
+    assert_health(&node, &volume, None);
+}
+
+/// This sleeps for the real two minutes, beside the other tests.
+#[test]
+fn an_operation_that_has_run_for_two_minutes_is_a_warning() {
+    let node = node_on(Pool::Ext4);
+    let volume = holding(&node, Access::EXT4, b"data");
+    let second = volume.for_pod("second");
+    second.publish().unwrap();
+    let hang = node.trace_agent("-e umount2 -e inject=umount2:delay_enter=600s");
+    second.within(SHORT_DEADLINE).unpublish().refused(Code::DeadlineExceeded, &[]);
+    hang.wait_for("umount2");
+    assert_health(&node, &volume, None);
+    thread::sleep(Duration::from_secs_f64(120.0 - node.status().operations[0].running_seconds));
+    assert_health(&node, &volume, Some(("operation_stuck", Severity::Warning)));
+    drop(hang);
+    second.unpublish().unwrap();
+    assert_health(&node, &volume, None);
+}

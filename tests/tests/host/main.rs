@@ -1,0 +1,34 @@
+//! The built programs, driven over their sockets, on loop devices that each test makes.
+//!
+//! `make test-host` runs them, and `make test-host ONLY=expansion` some of them. They are one
+//! binary, with a module for each topic, so that they are linked once.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test's helper fails it")]
+
+mod bad_input;
+mod blockctl;
+mod boundary;
+mod by_hand;
+mod crash_walk;
+mod crowded_node;
+mod doctor;
+mod existing_data;
+mod expansion;
+mod formatting;
+mod health;
+mod interrupted_copies;
+mod latency;
+mod life_cycle;
+mod limits;
+mod model;
+mod monitoring;
+mod other_hands;
+mod pool;
+mod promises;
+mod publishing;
+mod random_calls;
+mod records;
+mod repairs;
+mod shim;
+mod snapshots;
+mod top;

@@ -1,0 +1,136 @@
+//! The one cluster that the tests share, and what they put in it.
+
+mod claim;
+mod control_plane;
+mod kubectl;
+mod node;
+mod pod;
+mod shim;
+
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex, PoisonError, RwLock};
+use std::time::Duration;
+use std::{env, thread};
+
+use blockagent_tests::guest::Guest;
+
+pub use self::claim::Claim;
+pub use self::kubectl::{Kubectl, condition};
+pub use self::pod::{Pod, Writer};
+pub use self::shim::Driver;
+
+/// How long anything may take. A pod on an emulated node of a busy machine starts very slowly.
+const PATIENCE: Duration = Duration::from_secs(480);
+
+pub const NODE: &str = "guest";
+pub const ZONE: &str = "us-east-1a";
+pub const INSTANCE: &str = "i-0123456789abcdef0";
+
+pub struct Cluster {
+    pub kubectl: Kubectl,
+    pub guest: Guest,
+    /// The Node before any shim ran on it.
+    pub new_node: serde_json::Value,
+    /// The lab sets up its NVMe target at the first attach, which two must not do at once.
+    attaching: Mutex<()>,
+    _control_plane: control_plane::ControlPlane,
+}
+
+static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
+    let (control_plane, guest) = thread::scope(|scope| {
+        let guest = scope.spawn(node::boot);
+        (control_plane::ControlPlane::start(), guest.join().unwrap())
+    });
+    let kubectl = control_plane.admin();
+    let new_node = node::join(&guest, &control_plane);
+    let attaching = Mutex::default();
+    let cluster = Cluster { kubectl, guest, new_node, attaching, _control_plane: control_plane };
+    cluster.deploy();
+    cluster
+});
+static TURNS: RwLock<()> = RwLock::new(());
+
+/// The cluster, while other tests use it too.
+pub fn shared() -> Turn<impl Sized> {
+    // Taken while the cluster still boots, so that all such tests get one turn together.
+    let _guard = TURNS.read().unwrap_or_else(PoisonError::into_inner);
+    Turn { cluster: &CLUSTER, _guard }
+}
+
+/// The cluster, while no other test uses it. The caller leaves it as it was.
+pub fn exclusive() -> Turn<impl Sized> {
+    Turn { cluster: &CLUSTER, _guard: TURNS.write().unwrap_or_else(PoisonError::into_inner) }
+}
+
+pub struct Turn<G> {
+    cluster: &'static Cluster,
+    _guard: G,
+}
+
+impl<G> Deref for Turn<G> {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        self.cluster
+    }
+}
+
+impl<G> Drop for Turn<G> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            // On a thread of its own, since a second panic on this one would abort every test.
+            let cluster = self.cluster;
+            eprintln!("{}", thread::spawn(|| cluster.troubles()).join().unwrap_or_default());
+        }
+    }
+}
+
+impl Cluster {
+    fn troubles(&self) -> String {
+        let events = self.kubectl.run("get events -A --field-selector type=Warning");
+        let pods = self.kubectl.run("get pods -A");
+        // Kubelet complains every few seconds that it cannot measure the guest's root disk.
+        let logs = self.guest.run(
+            "journalctl --no-hostname -o short-monotonic -u kubelet | grep -vF /dev/vda | tail -n 40
+             journalctl --no-hostname -o short-monotonic -n 40 -u blockagent
+             tail -n 20 /var/log/pods/*/*/*.log || true",
+        );
+        format!("{events}\n{pods}\n{logs}")
+    }
+}
+
+/// A path beneath deploy/kubernetes.
+pub fn shipped(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/kubernetes").join(path)
+}
+
+/// Does the same to each item, all at once.
+pub fn each<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn program(name: &str) -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let found = env::split_paths(&path).map(|dir| dir.join(name)).find(|file| file.is_file());
+    found.unwrap_or_else(|| panic!("{name} is not on PATH; `make test-kubernetes` installs it"))
+}
+
+/// Polls slowly, since each look takes time from the emulated node.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let start = std::time::Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        thread::sleep(Duration::from_secs(1));
+    }
+}

@@ -1,0 +1,65 @@
+//! Makes the guest a worker node.
+
+use std::fs;
+
+use blockagent_tests::guest::{Guest, Machine};
+use blockagent_tests::process::built;
+use serde_json::{Value, json};
+
+use super::control_plane::{ControlPlane, SERVICE_IP};
+use super::{INSTANCE, NODE, ZONE, condition, program};
+
+const NODE_IP: &str = "10.0.0.2";
+const TUNNEL: &str = "/run/tunnel.sock";
+
+/// Boots a guest with the package installed, and containerd running with the images.
+pub fn boot() -> Guest {
+    let extra = tempfile::tempdir().unwrap();
+    fs::copy(program("kubelet"), extra.path().join("kubelet")).unwrap();
+    fs::copy(built("guest-tunnel"), extra.path().join("guest-tunnel")).unwrap();
+    let guest = Guest::boot(Machine { memory_mib: 2048, extra: Some(extra.path().into()) });
+    // Not `Guest::install`: the package must do with its own config, and before kubelet ever ran.
+    guest.run("dpkg --install /lab/blockagent.deb");
+    guest.run(include_str!("containerd.sh"));
+    guest
+}
+
+/// Starts kubelet, and returns its Node once that is ready.
+pub fn join(guest: &Guest, control_plane: &ControlPlane) -> Value {
+    guest.run(format!(
+        "ip address add {SERVICE_IP} dev lo; ip address add {NODE_IP} dev lo
+         systemd-run --unit=tunnel /extra/guest-tunnel {SERVICE_IP}:443 {TUNNEL}"
+    ));
+    control_plane.serve(guest.forward(TUNNEL));
+
+    let (kubeconfig, certificate) = control_plane.node_credentials();
+    guest.run(format!(
+        "mkdir /etc/kubernetes; cd /etc/kubernetes
+         echo '{certificate}' >apiserver.crt; echo '{kubeconfig}' >kubeconfig; echo '{}' >config
+         systemd-run --unit=kubelet --property=Restart=always /extra/kubelet --node-ip={NODE_IP} \
+             --config=$PWD/config --kubeconfig=$PWD/kubeconfig \
+             --node-labels=topology.kubernetes.io/zone={ZONE},blockagent.io/ebs=true",
+        kubelet_config()
+    ));
+    control_plane.admin().watch("node", NODE, |node| condition(node, "Ready")["status"] == "True")
+}
+
+fn kubelet_config() -> Value {
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
+        "providerID": format!("aws:///{ZONE}/{INSTANCE}"),
+        "registerWithTaints": [
+            {"key": "ebs.csi.aws.com/agent-not-ready", "effect": "NoExecute"},
+            {"key": "someone-elses", "effect": "PreferNoSchedule"},
+        ],
+        // It is containerd's default too, and spares the emulated systemd three units a pod.
+        "cgroupDriver": "cgroupfs",
+        "resolvConf": "", "makeIPTablesUtilChains": false,
+        "enableServer": false,
+        // Kubelet starts a mount, and notices a resize, only at these intervals.
+        "nodeStatusUpdateFrequency": "4s", "syncFrequency": "10s",
+        "runtimeRequestTimeout": "10m",
+        // Measuring the pods' disk use would only take time.
+        "localStorageCapacityIsolation": false,
+    })
+}
