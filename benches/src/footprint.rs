@@ -1,0 +1,88 @@
+//! Memory, descriptors and threads of the agent and the shim together, and the time of a scrape.
+
+use std::time::Duration;
+use std::{fs, thread};
+
+use blockagent_tests::{Access, MIB, Metrics, Node};
+
+use crate::Scale;
+use crate::life_cycle::cycle;
+use crate::report::Report;
+use crate::report::Target::AtMost;
+use crate::samples::Samples;
+
+struct Footprint {
+    mebibytes: f64,
+    descriptors: f64,
+    threads: f64,
+}
+
+pub fn run(scale: Scale, report: &mut Report) {
+    let node = crate::node().start();
+    node.local().probe().expect("the shim answers");
+    report.figure("Resident memory, idle", measure(&node, scale).mebibytes, AtMost(20.0, " MiB"));
+
+    let create = |index| {
+        node.local()
+            .create(&format!("volume-{index}"), 32 * MIB, Access::EXT4)
+            .expect("the pool has room")
+    };
+    let volumes: Vec<_> = (0..scale.of(128)).map(create).collect();
+    volumes.iter().for_each(|volume| volume.bring_up());
+    let (address, mut scrapes) = (node.metrics_address(), Samples::default());
+    for _ in 0..scale.of(100) {
+        scrapes.time(|| Metrics::scrape(address));
+    }
+    let count = volumes.len();
+    report.timings(&format!("Scrape, {count} volumes"), &[("the agent", &scrapes)]);
+    report.figure(&format!("Scrape, {count} volumes"), scrapes.median(), AtMost(25.0, " ms"));
+    report.figure(
+        &format!("Resident memory, {count} volumes"),
+        measure(&node, scale).mebibytes,
+        AtMost(40.0, " MiB"),
+    );
+    volumes.iter().for_each(|volume| volume.tear_down());
+
+    let [before, after] = [1000, 10_000].map(|cycles| {
+        (0..scale.of(cycles)).for_each(|_| cycle(&volumes[0]));
+        measure(&node, scale)
+    });
+    let what = format!("Growth over {} life cycles", scale.of(10_000));
+    report.figure(
+        &format!("{what}: memory"),
+        after.mebibytes - before.mebibytes,
+        AtMost(0.5, " MiB"),
+    );
+    report.figure(
+        &format!("{what}: descriptors"),
+        after.descriptors - before.descriptors,
+        AtMost(0.0, ""),
+    );
+    report.figure(&format!("{what}: threads"), after.threads - before.threads, AtMost(0.0, ""));
+}
+
+fn measure(node: &Node, scale: Scale) -> Footprint {
+    // Idle worker threads end after 10 s.
+    thread::sleep(Duration::from_millis(scale.of(11_000).min(11_000) as u64));
+    let pids = [node.agent_pid(), node.local().process.pid()];
+    let status = |key: &str| {
+        let value = |pid| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(key))?
+                .split_whitespace()
+                .next()?
+                .parse::<f64>()
+                .ok()
+        };
+        pids.map(|pid| value(pid).expect("the process has a status")).iter().sum::<f64>()
+    };
+    let descriptors = pids
+        .map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).expect("it has descriptors").count());
+    Footprint {
+        mebibytes: status("VmRSS:") / 1024.0,
+        descriptors: descriptors.iter().sum::<usize>() as f64,
+        threads: status("Threads:"),
+    }
+}
