@@ -4,7 +4,7 @@ use std::path::Path;
 
 use blockagent_proto::v1 as api;
 
-use crate::device::{DiskKind, Listing, Node};
+use crate::device::{DiskKind, Instance, Listing, Node};
 use crate::doctor::{Check, Finding};
 use crate::filesystem::{Filesystem, Usage};
 use crate::id::{Kind, VolumeId};
@@ -46,8 +46,10 @@ pub fn snapshot(report: &Report) -> api::Snapshot {
     }
 }
 
-pub fn device(listing: Listing, staged: &[Staged]) -> api::Device {
-    let node = listing.node.as_ref();
+/// `None` for a disk that has left.
+pub fn device(listing: Listing, staged: &[Staged]) -> Option<api::Device> {
+    let node = listing.instance.as_ref().map(Instance::last_seen);
+    let node = node.as_ref();
     let is_staged =
         |node: &Node| staged.iter().any(|it| it.disk == node.number && it.node().is_some());
     let kind = match listing.identity.kind {
@@ -58,7 +60,7 @@ pub fn device(listing: Listing, staged: &[Staged]) -> api::Device {
         DiskKind::Scsi => api::DeviceKind::Scsi,
         DiskKind::Other => api::DeviceKind::Unspecified,
     };
-    api::Device {
+    let device = api::Device {
         id: text(listing.id.as_ref()),
         kind: kind.into(),
         path: node.map(Node::to_string).unwrap_or_default(),
@@ -75,7 +77,9 @@ pub fn device(listing: Listing, staged: &[Staged]) -> api::Device {
             .flat_map(|it| it.partitions())
             .map(|it| it.partition_number())
             .collect(),
-    }
+    };
+    // Last, since that proves that all of it was this disk's.
+    listing.instance.is_none_or(|it| it.node().is_some()).then_some(device)
 }
 
 pub fn check(check: Check) -> api::Check {

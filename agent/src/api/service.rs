@@ -296,6 +296,11 @@ impl Api {
 
     fn devices(&self) -> Vec<Device> {
         let staged = self.volumes.staged();
-        self.volumes.inventory.list().into_iter().map(|it| reply::device(it, &staged)).collect()
+        self.volumes
+            .inventory
+            .list()
+            .into_iter()
+            .filter_map(|it| reply::device(it, &staged))
+            .collect()
     }
 }

@@ -41,11 +41,18 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub(super) fn read(node: &Node) -> Result<Self, Ineligible> {
-        let instance = node.instance();
-        let identity = read_identity(node)
-            .map_err(|error| Ineligible::Unreadable(node.clone(), error.to_string()))?;
-        Ok(Self { node: node.clone(), instance, identity, attach_name: Arc::default() })
+    /// `None` if the disk has left, even while it was being read.
+    pub(super) fn read(instance: &Instance) -> Option<Result<Self, Ineligible>> {
+        let identity = read_identity(&instance.last_seen());
+        // The kernel takes a disk's number away before its attributes, so asking last tells one that
+        // is leaving from one that is sick.
+        let node = instance.node()?;
+        Some(match identity {
+            Ok(identity) => {
+                Ok(Self { node, instance: instance.clone(), identity, attach_name: Arc::default() })
+            }
+            Err(error) => Err(Ineligible::Unreadable(node, error.to_string())),
+        })
     }
 
     /// Opens the disk, and proves that it is still the one that was identified.
@@ -134,6 +141,15 @@ pub(super) fn plain(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_disk_that_has_left_is_absent_rather_than_unreadable() {
+        for name in ["nvme0n1", "vdb", "sda"] {
+            // No driver has the highest number.
+            let gone = Node { name: name.into(), number: "4095:1048575".parse().unwrap() };
+            assert!(Disk::read(&gone.instance()).is_none(), "{name}");
+        }
+    }
 
     #[test]
     fn an_nvme_disk_is_named_by_its_serial_and_namespace() {

@@ -11,14 +11,14 @@ use tokio::sync::watch;
 
 use super::disk::{Identity, plain};
 use super::watcher::{self, Watcher};
-use super::{Disk, DiskKind, Error, Ineligible, Node, node, nvme};
+use super::{Disk, DiskKind, Error, Ineligible, Instance, Node, node, nvme};
 use crate::id::{Kind, VolumeId};
 use crate::sys::{Doing, Failure, found};
 use crate::{config, lock};
 
 pub(super) const BY_ID: &str = "/dev/disk/by-id";
 
-type Scanned = (Node, Result<Disk, Ineligible>);
+type Scanned = (Instance, Result<Disk, Ineligible>);
 
 pub struct Inventory {
     pub link_dir: PathBuf,
@@ -31,8 +31,8 @@ pub struct Inventory {
 /// A disk under one id, for showing.
 pub struct Listing {
     pub id: Option<VolumeId>,
-    /// `None` for a link that leads nowhere.
-    pub node: Option<Node>,
+    /// `None` for a link that leads nowhere. The disk may have left since the last scan.
+    pub instance: Option<Instance>,
     pub identity: Identity,
     pub attach_name: Option<String>,
     pub linked: bool,
@@ -84,7 +84,7 @@ impl Inventory {
     pub fn has_id(&self, whole: &Node, id: &VolumeId) -> bool {
         let by_identity = |disk: Disk| disk.identity.id.as_ref() == Some(id) && self.allows(&disk);
         self.follow_link(id).is_ok_and(|linked| linked.is_some_and(|disk| disk.node == *whole))
-            || self.disk_at(whole).is_ok_and(by_identity)
+            || self.disk_at(whole).and_then(Result::ok).is_some_and(by_identity)
     }
 
     pub fn list(&self) -> Vec<Listing> {
@@ -93,10 +93,10 @@ impl Inventory {
             self.listing(Some(id.clone()), self.follow_link(&id).ok().flatten().as_ref(), true)
         });
         let scanned = self.scanned();
-        let hardware = scanned.iter().map(|(node, disk)| match disk {
+        let hardware = scanned.iter().map(|(instance, disk)| match disk {
             Ok(disk) => self.listing(disk.identity.id.clone(), Some(disk), false),
             Err(reason) => Listing {
-                node: Some(node.clone()),
+                instance: Some(instance.clone()),
                 ineligible: Some(reason.to_string()),
                 ..self.listing(None, None, false)
             },
@@ -104,20 +104,20 @@ impl Inventory {
         let mut all: Vec<_> = links.chain(hardware).collect();
         all.sort_by_key(|listing| (listing.id.is_none(), listing.id.clone()));
         // A link that bears its disk's own id adds nothing.
-        all.dedup_by(|a, b| a.id == b.id && a.node == b.node);
+        all.dedup_by(|a, b| a.id == b.id && a.instance == b.instance);
         all
     }
 
     fn listing(&self, id: Option<VolumeId>, disk: Option<&Disk>, linked: bool) -> Listing {
-        let node = disk.map(|disk| disk.node.clone());
+        let instance = disk.map(|disk| disk.instance.clone());
         let ineligible = match id.as_ref().map(|id| self.find(id)) {
             Some(Err(Error::Absent { .. })) if linked => Some("the link leads to no disk".into()),
             Some(found) => found.err().map(|error| error.to_string()),
-            None => node.clone().map(|node| Ineligible::Anonymous(node).to_string()),
+            None => disk.map(|disk| Ineligible::Anonymous(disk.node.clone()).to_string()),
         };
         let identity = disk.map(|disk| disk.identity.clone()).unwrap_or_default();
         let attach_name = disk.and_then(|disk| disk.attach_name.get().cloned());
-        Listing { id, node, identity, attach_name, linked, ineligible }
+        Listing { id, instance, identity, attach_name, linked, ineligible }
     }
 
     /// Reads the list of disks again. Only the watcher's thread calls this.
@@ -131,10 +131,11 @@ impl Inventory {
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
 
         let scan = |node: Node| {
-            let disk = self.known(&node).map_or_else(|| self.meet(&node), Ok);
-            (node, disk)
+            let instance = node.instance();
+            let disk = self.known(&instance).map(Ok).or_else(|| self.meet(&instance))?;
+            Some((instance, disk))
         };
-        let scanned = nodes.into_iter().map(scan).collect();
+        let scanned = nodes.into_iter().filter_map(scan).collect();
         *lock(&self.hardware) = scanned;
         self.changes.send_replace(());
         Ok(())
@@ -145,30 +146,32 @@ impl Inventory {
         self.scanned().iter().find_map(|(_, disk)| disk.as_ref().err().cloned())
     }
 
-    fn meet(&self, node: &Node) -> Result<Disk, Ineligible> {
-        let disk = Disk::read(node)?;
-        if let Some(id) = &disk.identity.id {
-            tracing::info!(volume_id = %id, "found {node}");
-        }
-        if disk.identity.kind == DiskKind::Ebs {
-            let changes = self.changes.clone();
-            nvme::learn_attach_name(&disk, move || changes.send_replace(()));
-        }
-        Ok(disk)
+    fn meet(&self, instance: &Instance) -> Option<Result<Disk, Ineligible>> {
+        Some(Disk::read(instance)?.inspect(|disk| {
+            if let Some(id) = &disk.identity.id {
+                tracing::info!(volume_id = %id, "found {}", disk.node);
+            }
+            if disk.identity.kind == DiskKind::Ebs {
+                let changes = self.changes.clone();
+                nvme::learn_attach_name(disk, move || changes.send_replace(()));
+            }
+        }))
     }
 
     fn scanned(&self) -> Arc<[Scanned]> {
         lock(&self.hardware).clone()
     }
 
-    fn known(&self, node: &Node) -> Option<Disk> {
+    fn known(&self, instance: &Instance) -> Option<Disk> {
         let scanned = self.scanned();
-        let (_, disk) = scanned.iter().find(|(known, _)| known == node)?;
-        disk.as_ref().ok().filter(|disk| disk.is_current()).cloned()
+        let (_, disk) = scanned.iter().find(|(known, _)| known == instance)?;
+        disk.as_ref().ok().cloned()
     }
 
-    fn disk_at(&self, node: &Node) -> Result<Disk, Ineligible> {
-        self.known(node).map_or_else(|| Disk::read(node), Ok)
+    /// `None` if it has left.
+    fn disk_at(&self, node: &Node) -> Option<Result<Disk, Ineligible>> {
+        let instance = node.instance();
+        self.known(&instance).map(Ok).or_else(|| Disk::read(&instance))
     }
 
     fn allows(&self, disk: &Disk) -> bool {
@@ -202,7 +205,7 @@ impl Inventory {
         if node.partition_number() != 0 {
             return Err(bad(&format!("leads to the partition {node}")).into());
         }
-        let disk = self.disk_at(&node)?;
+        let Some(disk) = self.disk_at(&node).transpose()? else { return Ok(None) };
         let is_another_ebs_volume = disk.identity.kind == DiskKind::Ebs
             && id.as_str().starts_with("vol-")
             && disk.identity.id.as_ref() != Some(id);

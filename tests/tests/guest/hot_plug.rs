@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use blockagent_tests::guest::{self, Guest};
-use blockagent_tests::{Access, MIB, api, assert_mentions, cases, retry, wait_for, wait_until};
+use blockagent_tests::{Access, MIB, api, assert_mentions, cases, retry, wait_for};
 
 use crate::support::*;
 
@@ -81,12 +81,24 @@ fn blockctl_shows_attachments_as_they_happen() {
     let guest = guest::shared();
     let disk = guest.nvme(32 * MIB);
     let mut watch = guest.start("blockctl devices --watch & read -r _ || kill $!");
-    watch.expect("virtio-root");
-    guest.plug(&disk);
-    watch.expect(&disk.id);
-    guest.unplug(&disk);
-    watch.expect(&disk.id);
-    wait_until("the disk to leave the list", || listed(&guest, &disk.id).is_none());
+    // How many lists a change gives depends on how its events fall, so each is judged by itself.
+    let mut next_list_has_it = || {
+        let list = watch.expect("\n\n");
+        assert_mentions(&list, &["virtio-root"]);
+        for row in list.lines().filter(|row| row.contains("/dev/nvme")) {
+            assert!(row.starts_with(&disk.id) && row.ends_with("  eligible"), "{list}");
+        }
+        list.contains(&disk.id)
+    };
+    assert!(!next_list_has_it());
+    // An unplug this soon meets the scans that udevd's new links set off.
+    for _ in 0..10 {
+        guest.plug(&disk);
+        while !next_list_has_it() {}
+        guest.unplug(&disk);
+        while next_list_has_it() {}
+    }
+    assert_eq!(listed(&guest, &disk.id), None);
 }
 
 #[test]
