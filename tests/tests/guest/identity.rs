@@ -44,6 +44,9 @@ fn a_by_id_link_that_a_stalled_udevd_left_never_leads_to_the_wrong_disk() {
 #[test]
 fn disks_that_come_back_in_another_order_or_as_n2_are_told_apart() {
     let guest = guest::shared();
+    // The kernel gives a controller the lowest free number.
+    let await_no_controller = || guest.wait_until("[ -z \"$(ls /sys/class/nvme)\" ]");
+    await_no_controller();
     let (first, first_volume) = ebs_in_use(&guest, Access::EXT4);
     let (mut second, second_volume) = ebs_in_use(&guest, Access::EXT4);
     let first_device = staged_device(&guest, &first_volume);
@@ -51,7 +54,7 @@ fn disks_that_come_back_in_another_order_or_as_n2_are_told_apart() {
         volume.tear_down();
         guest.detach(ebs);
     }
-    guest.wait_until("[ -z \"$(ls /sys/class/nvme)\" ]");
+    await_no_controller();
 
     second.namespaces = vec![2];
     assert_eq!(guest.attach(&second), first_device);

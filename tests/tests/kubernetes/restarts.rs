@@ -1,6 +1,7 @@
 //! Restarts beneath running pods, and a node that drains.
 
 use blockagent_tests::Access;
+use serde_json::Value;
 
 use crate::lab::{self, Cluster, Driver, NODE, Writer, each, wait_for};
 
@@ -20,10 +21,11 @@ fn restarts_disturb_no_pod_and_deleting_the_pods_leaves_nothing() {
 
     // A shim that is killed leaves its sockets behind.
     each(Driver::BOTH, |driver| {
-        let container = cluster.shim(driver).container();
+        let restarts = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
+        let shim = cluster.shim(driver);
+        let (container, before) = (shim.container(), restarts(&shim.object()).unwrap());
         guest.run(format!("ctr --namespace k8s.io task kill --signal KILL {container}"));
-        cluster
-            .shim_where(driver, |pod| pod["status"]["containerStatuses"][0]["restartCount"] == 1);
+        cluster.shim_where(driver, |pod| restarts(pod) == Some(before + 1));
     });
     assert_undisturbed();
 

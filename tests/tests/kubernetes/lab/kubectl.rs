@@ -3,6 +3,8 @@
 use std::io::{BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use blockagent_tests::Output;
 use blockagent_tests::process::command;
@@ -97,17 +99,26 @@ impl Kubectl {
     #[track_caller]
     pub fn watch_any(&self, what: &str, wanted: impl Fn(&Value) -> bool) -> Value {
         let line = format!("get --watch -o json --request-timeout={}s {what}", PATIENCE.as_secs());
-        let mut watch = self.command(&line).stdout(Stdio::piped()).spawn().unwrap();
-        let versions = Deserializer::from_reader(BufReader::new(watch.stdout.take().unwrap()));
-        let mut last = Value::Null;
-        let found = versions.into_iter::<Value>().map_while(Result::ok).any(|version| {
-            last = version;
-            wanted(&last)
-        });
-        watch.kill().unwrap();
-        watch.wait().unwrap();
-        assert!(found, "gave up waiting for {what}, which was last: {last}");
-        last
+        let (start, mut last) = (Instant::now(), Value::Null);
+        loop {
+            let mut watch = self.command(&line).stdout(Stdio::piped()).spawn().unwrap();
+            let versions = Deserializer::from_reader(BufReader::new(watch.stdout.take().unwrap()));
+            let found = versions.into_iter::<Value>().map_while(Result::ok).any(|version| {
+                last = version;
+                wanted(&last)
+            });
+            watch.kill().unwrap();
+            watch.wait().unwrap();
+            if found {
+                return last;
+            }
+            // The API server may end a watch at any time.
+            assert!(
+                start.elapsed() < PATIENCE,
+                "gave up waiting for {what}, which was last: {last}"
+            );
+            thread::sleep(Duration::from_secs(1));
+        }
     }
 }
 
