@@ -44,8 +44,8 @@ impl Disk {
     /// `None` if the disk has left, even while it was being read.
     pub(super) fn read(instance: &Instance) -> Option<Result<Self, Ineligible>> {
         let identity = read_identity(&instance.last_seen());
-        // The kernel takes a disk's number away before its attributes, so asking last tells one that
-        // is leaving from one that is sick.
+        // The kernel takes a disk's number away before the disk's own attributes, so asking last
+        // tells one that is leaving from one that is sick.
         let node = instance.node()?;
         Some(match identity {
             Ok(identity) => {

@@ -60,8 +60,11 @@ impl Inventory {
 
     /// The one eligible disk that has this id.
     pub fn find(&self, id: &VolumeId) -> Result<Disk, Error> {
+        self.find_among(&self.scanned(), id)
+    }
+
+    fn find_among(&self, scanned: &[Scanned], id: &VolumeId) -> Result<Disk, Error> {
         let linked = self.follow_link(id)?;
-        let scanned = self.scanned();
         let mut matches = linked.iter().chain(
             scanned
                 .iter()
@@ -88,17 +91,19 @@ impl Inventory {
     }
 
     pub fn list(&self) -> Vec<Listing> {
+        // Every row is judged by the same scan, though the watcher may make another meanwhile.
+        let scanned = self.scanned();
+        let listing = |id, disk: Option<&Disk>, linked| self.listing(&scanned, id, disk, linked);
         let links = node::entries(&self.link_dir).unwrap_or_default().into_iter().map(|name| {
             let id = VolumeId::new(name);
-            self.listing(Some(id.clone()), self.follow_link(&id).ok().flatten().as_ref(), true)
+            listing(Some(id.clone()), self.follow_link(&id).ok().flatten().as_ref(), true)
         });
-        let scanned = self.scanned();
         let hardware = scanned.iter().map(|(instance, disk)| match disk {
-            Ok(disk) => self.listing(disk.identity.id.clone(), Some(disk), false),
+            Ok(disk) => listing(disk.identity.id.clone(), Some(disk), false),
             Err(reason) => Listing {
                 instance: Some(instance.clone()),
                 ineligible: Some(reason.to_string()),
-                ..self.listing(None, None, false)
+                ..listing(None, None, false)
             },
         });
         let mut all: Vec<_> = links.chain(hardware).collect();
@@ -108,9 +113,15 @@ impl Inventory {
         all
     }
 
-    fn listing(&self, id: Option<VolumeId>, disk: Option<&Disk>, linked: bool) -> Listing {
+    fn listing(
+        &self,
+        scanned: &[Scanned],
+        id: Option<VolumeId>,
+        disk: Option<&Disk>,
+        linked: bool,
+    ) -> Listing {
         let instance = disk.map(|disk| disk.instance.clone());
-        let ineligible = match id.as_ref().map(|id| self.find(id)) {
+        let ineligible = match id.as_ref().map(|id| self.find_among(scanned, id)) {
             Some(Err(Error::Absent { .. })) if linked => Some("the link leads to no disk".into()),
             Some(found) => found.err().map(|error| error.to_string()),
             None => disk.map(|disk| Ineligible::Anonymous(disk.node.clone()).to_string()),
@@ -120,8 +131,9 @@ impl Inventory {
         Listing { id, instance, identity, attach_name, linked, ineligible }
     }
 
-    /// Reads the list of disks again. Only the watcher's thread calls this.
-    pub(super) fn rescan(&self) -> Result<(), Failure> {
+    /// Reads the list of disks again, and returns whether it could identify every one. Only the
+    /// watcher's thread calls this.
+    pub(super) fn rescan(&self) -> Result<bool, Failure> {
         let is_virtual = |name: &str| {
             ["loop", "ram", "zram", "dm-", "md", "sr"].iter().any(|start| name.starts_with(start))
         };
@@ -130,19 +142,21 @@ impl Inventory {
         nodes.retain(|node| node.value("hidden") != Some(1));
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
 
-        let scan = |node: Node| {
+        let scan = |node: &Node| {
             let instance = node.instance();
             let disk = self.known(&instance).map(Ok).or_else(|| self.meet(&instance))?;
             Some((instance, disk))
         };
-        let scanned = nodes.into_iter().filter_map(scan).collect();
+        let scanned: Arc<[Scanned]> = nodes.iter().filter_map(scan).collect();
+        // For want of descriptors or memory, a disk that is there can look as if it had left.
+        let identified = scanned.iter().filter(|(_, disk)| disk.is_ok()).count();
         *lock(&self.hardware) = scanned;
         self.changes.send_replace(());
-        Ok(())
+        Ok(identified == nodes.len())
     }
 
     /// Why the first disk whose identity is unknown could not be read.
-    pub(super) fn unreadable(&self) -> Option<Ineligible> {
+    fn unreadable(&self) -> Option<Ineligible> {
         self.scanned().iter().find_map(|(_, disk)| disk.as_ref().err().cloned())
     }
 

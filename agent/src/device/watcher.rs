@@ -15,7 +15,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use super::Inventory;
 use super::inventory::BY_ID;
 
-/// Used only where uevents or inotify cannot be had, and while a disk's identity cannot be read.
+/// Used only where uevents or inotify cannot be had, and after a scan that was not complete.
 const FALLBACK_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 #[derive(Default)]
@@ -67,15 +67,16 @@ fn watch(inventory: &Inventory, scanned: mpsc::Sender<()>) {
             watch_folder(links, &inventory.link_dir);
             watch_folder(links, Path::new(BY_ID));
         }
-        if let Err(error) = inventory.rescan() {
+        let is_complete = inventory.rescan().unwrap_or_else(|error| {
             tracing::error!("{error}");
-        }
+            false
+        });
         scanned.take().map(|scanned| scanned.send(()));
 
         let sources = [uevents.as_ref().map(AsFd::as_fd), links.as_ref().map(AsFd::as_fd)];
         let mut sources: Vec<_> =
             sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        let must_poll = inventory.watcher.deafness().is_some() || inventory.unreadable().is_some();
+        let must_poll = inventory.watcher.deafness().is_some() || !is_complete;
         let timeout = must_poll.then_some(&FALLBACK_INTERVAL);
         // An interrupted wait is one more hint.
         let _ = poll(&mut sources, timeout);
