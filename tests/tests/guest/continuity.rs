@@ -73,6 +73,7 @@ fn volumes_come_back_after_a_reboot_though_their_device_names_are_taken() {
     let pool = pool_volume_in_use(&guest, "rebooted", Access::EXT4);
     let raw = pool_volume_in_use(&guest, "rebooted-raw", Access::Block);
     let disks = [guest.nvme(32 * MIB), guest.nvme(32 * MIB)];
+    await_free_nvme_names(&guest);
     let on_disks = disks.each_ref().map(|disk| {
         guest.plug(disk);
         let volume = guest.volume("disk", &disk.id, Access::EXT4);

@@ -11,6 +11,7 @@ use crate::support::*;
 fn a_by_id_link_that_a_stalled_udevd_left_never_leads_to_the_wrong_disk() {
     let guest = guest::shared();
     let (first, second) = (guest.nvme(32 * MIB), guest.nvme(32 * MIB));
+    await_free_nvme_names(&guest);
     guest.plug(&first);
     let device = guest.device(&first);
     let by_id = format!("/dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_{}", first.serial);
@@ -44,9 +45,7 @@ fn a_by_id_link_that_a_stalled_udevd_left_never_leads_to_the_wrong_disk() {
 #[test]
 fn disks_that_come_back_in_another_order_or_as_n2_are_told_apart() {
     let guest = guest::shared();
-    // The kernel gives a controller the lowest free number.
-    let await_no_controller = || guest.wait_until("[ -z \"$(ls /sys/class/nvme)\" ]");
-    await_no_controller();
+    await_free_nvme_names(&guest);
     let (first, first_volume) = ebs_in_use(&guest, Access::EXT4);
     let (mut second, second_volume) = ebs_in_use(&guest, Access::EXT4);
     let first_device = staged_device(&guest, &first_volume);
@@ -54,7 +53,7 @@ fn disks_that_come_back_in_another_order_or_as_n2_are_told_apart() {
         volume.tear_down();
         guest.detach(ebs);
     }
-    await_no_controller();
+    await_free_nvme_names(&guest);
 
     second.namespaces = vec![2];
     assert_eq!(guest.attach(&second), first_device);

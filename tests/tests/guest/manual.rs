@@ -4,6 +4,9 @@ use std::fs;
 
 use blockagent_tests::{assert_mentions, guest};
 
+/// Unlike a person, a script can unmount while the emulated udevd still probes the new device.
+const UNHURRIED: &str = r#"blockctl() { udevadm settle; command blockctl "$@"; }"#;
+
 /// The first shell block of a page in `docs`.
 fn first_block(page: &str) -> String {
     let text =
@@ -14,14 +17,15 @@ fn first_block(page: &str) -> String {
 #[test]
 fn blockctls_page_takes_a_volume_through_its_life() {
     let guest = guest::shared();
-    let said = guest.run(first_block("blockctl.md"));
+    let run = |script: &str| guest.run(format!("{UNHURRIED}\n{script}"));
+    let said = run(&first_block("blockctl.md"));
     assert_mentions(
         &said,
         &["Formatted", "/mnt/blockagent/data", "20 GiB", "Unmounted", "Deleted"],
     );
-    let left = guest.run("blockctl mount recovered; blockctl volumes recovered");
+    let left = run("blockctl mount recovered; blockctl volumes recovered");
     assert_mentions(&left, &["xfs", "20 GiB"]);
-    guest.run("blockctl unmount recovered; blockctl delete recovered; blockctl delete monday");
+    run("blockctl unmount recovered; blockctl delete recovered; blockctl delete monday");
 }
 
 #[test]

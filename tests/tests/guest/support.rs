@@ -7,6 +7,12 @@ pub const STOP_UDEVD: &str =
     "systemctl stop systemd-udevd-kernel.socket systemd-udevd-control.socket systemd-udevd";
 pub const START_UDEVD: &str = "systemctl start systemd-udevd";
 
+/// For a test that counts on names: the next NVMe controller will be nvme0.
+pub fn await_free_nvme_names(guest: &Guest) {
+    // A controller that has left keeps its number for as long as udevd has its disk open.
+    guest.wait_until("[ -z \"$(ls /sys/class/nvme)\" ] && udevadm settle");
+}
+
 /// A blank EBS volume, attached but not staged.
 pub fn attached_ebs(guest: &Guest, access: Access) -> (Target, GuestVolume<'_>) {
     let ebs = guest.ebs(access.small_size());
