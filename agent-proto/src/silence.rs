@@ -49,8 +49,13 @@ impl Silence {
         cut_short.then_some(Self::Lost)
     }
 
-    /// What happened.
-    pub fn cause(self, socket: &Path) -> String {
+    /// What happened, and what to do about it. `flag` is the one with which the program takes the
+    /// socket's path.
+    pub fn explain(self, socket: &Path, flag: &str) -> String {
+        format!("{}. {}.", self.cause(socket), self.fix(flag))
+    }
+
+    fn cause(self, socket: &Path) -> String {
         let why = match self {
             Self::NoSocket => "there is no such socket",
             Self::NotListening => "nothing is listening there",
@@ -62,8 +67,7 @@ impl Silence {
         format!("cannot reach blockagent at {}: {why}", socket.display())
     }
 
-    /// What to do about it. `flag` is the one with which the program takes the socket's path.
-    pub fn fix(self, flag: &str) -> String {
+    fn fix(self, flag: &str) -> String {
         match self {
             Self::NoSocket | Self::NotListening => format!(
                 "Start the agent on this node (systemctl start blockagent), or name its socket \

@@ -230,8 +230,6 @@ fn socket(config: &Config) -> Check {
             "Restart the agent, and blockagent.socket if it has one",
         );
     };
-    let folders =
-        config.socket.ancestors().skip(1).filter_map(|dir| Some((dir, fs::metadata(dir).ok()?)));
     let may_write = |uid: &u32| *uid == 0 || socket.uid() == *uid || socket.mode() & 0o022 != 0;
     if let Some(uid) = config.allowed_uids.iter().find(|uid| !may_write(uid)) {
         let fix = "Give it mode 0666: the agent checks each caller's uid itself";
@@ -241,7 +239,9 @@ fn socket(config: &Config) -> Check {
             fix,
         );
     }
-    for (dir, folder) in folders.take(1) {
+    if let Some(dir) = config.socket.parent()
+        && let Ok(folder) = fs::metadata(dir)
+    {
         let mode = folder.permissions().mode();
         if mode & 0o1002 == 0o002 {
             let message =

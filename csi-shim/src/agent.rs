@@ -73,7 +73,7 @@ fn relay(status: &Status, socket: &Path) -> Status {
     let Some(silence) = Silence::of(status) else {
         return Status::new(status.code(), status.message());
     };
-    let message = format!("{}. {}.", silence.cause(socket), silence.fix("--agent-socket"));
+    let message = silence.explain(socket, "--agent-socket");
     match silence {
         Silence::TimedOut => Status::deadline_exceeded(message),
         _ => Status::unavailable(message),

@@ -37,9 +37,7 @@ impl Agent {
 
     pub fn explain(&self, status: &Status) -> Error {
         Error::Agent(match Silence::of(status) {
-            Some(silence) => {
-                format!("{}. {}.", silence.cause(&self.socket), silence.fix("--socket"))
-            }
+            Some(silence) => silence.explain(&self.socket, "--socket"),
             None => status.message().to_owned(),
         })
     }

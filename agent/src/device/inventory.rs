@@ -71,8 +71,10 @@ impl Inventory {
                 .filter_map(|(_, disk)| disk.as_ref().ok())
                 .filter(|disk| disk.identity.id.as_ref() == Some(id) && disk.is_current()),
         );
-        let absent =
-            || Error::Absent { link_dir: self.link_dir.clone(), unreadable: self.unreadable() };
+        let absent = || Error::Absent {
+            link_dir: self.link_dir.clone(),
+            unreadable: scanned.iter().find_map(|(_, disk)| disk.as_ref().err().cloned()),
+        };
         let disk = matches.next().ok_or_else(absent)?;
         if let Some(other) = matches.find(|other| other.node != disk.node) {
             return Err(Ineligible::Ambiguous(disk.node.clone(), other.node.clone()).into());
@@ -153,11 +155,6 @@ impl Inventory {
         *lock(&self.hardware) = scanned;
         self.changes.send_replace(());
         Ok(identified == nodes.len())
-    }
-
-    /// Why the first disk whose identity is unknown could not be read.
-    fn unreadable(&self) -> Option<Ineligible> {
-        self.scanned().iter().find_map(|(_, disk)| disk.as_ref().err().cloned())
     }
 
     fn meet(&self, instance: &Instance) -> Option<Result<Disk, Ineligible>> {

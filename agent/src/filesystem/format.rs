@@ -42,7 +42,7 @@ impl Workbench<'_> {
         announce(intent)?;
         let exit = self.run(&program, args).inspect_err(|_| self.withdraw_marker())?;
         crash::point("format.ran");
-        let made = if exit.code == 0 { self.read_back(intent)? } else { None };
+        let made = if exit.code == 0 { self.finished(intent)? } else { None };
         made.ok_or_else(|| {
             self.withdraw_marker();
             self.failed(program.tool, exit)
@@ -62,11 +62,8 @@ impl Workbench<'_> {
         raw.flush()
     }
 
-    fn read_back(&self, intent: Intent) -> Result<Option<Superblock>, Failure> {
-        self.device.flush()?;
-        let read = Raw::reader(&self.device.file).and_then(|raw| Superblock::read(&raw));
-        let superblock = read.doing(format_args!("read {} back", self.device.node))?;
-        Ok(superblock.filter(|superblock| match superblock {
+    fn finished(&self, intent: Intent) -> Result<Option<Superblock>, Failure> {
+        Ok(self.read_back()?.filter(|superblock| match superblock {
             Superblock::Ext(it) => it.uuid == intent.uuid,
             Superblock::Xfs(it) => it.uuid == intent.uuid && !it.in_progress,
         }))

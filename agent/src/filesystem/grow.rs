@@ -5,7 +5,6 @@ use std::os::unix::fs::FileExt;
 
 use rustix::thread::CapabilitySet;
 
-use super::raw::Raw;
 use super::{Error, Filesystem, Superblock, Workbench, ext, xfs};
 use crate::crash;
 use crate::device::BlockDevice;
@@ -124,9 +123,7 @@ impl Workbench<'_> {
         if exit.code != 0 {
             return Err(self.failed(Tool::Resize2fs, exit));
         }
-        self.device.flush()?;
-        let read = Raw::reader(&self.device.file).and_then(|raw| Superblock::read(&raw));
-        match read.doing(format_args!("read {node} back"))? {
+        match self.read_back()? {
             Some(Superblock::Ext(grown)) if grown.growth(size).is_none() => Ok(()),
             _ => Err(Error::DidNotGrow(node.clone())),
         }

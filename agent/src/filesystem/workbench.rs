@@ -1,8 +1,10 @@
 //! Runs the tools on an unmounted device.
 
-use super::Error;
+use super::raw::Raw;
+use super::{Error, Superblock};
 use crate::device::BlockDevice;
 use crate::id::VolumeId;
+use crate::sys::{Doing, Failure};
 use crate::tool::{self, Exit, Program, Tool, Tools};
 
 pub struct Workbench<'a> {
@@ -47,6 +49,13 @@ impl Workbench<'_> {
             code,
             output: output.replace(&node, &self.device.lasting_name.to_string_lossy()),
         })
+    }
+
+    /// The primary superblock that a tool has left, once that is on the disk.
+    pub(super) fn read_back(&self) -> Result<Option<Superblock>, Failure> {
+        self.device.flush()?;
+        let read = Raw::reader(&self.device.file).and_then(|raw| Superblock::read(&raw));
+        read.doing(format_args!("read {} back", self.device.node))
     }
 
     pub(super) fn failed(&self, tool: Tool, exit: Exit) -> Error {

@@ -81,6 +81,10 @@ impl ConfinedPath {
         }))
     }
 
+    pub fn is_mount(&self) -> Result<bool, Failure> {
+        Ok(matches!(self.occupant()?, Occupant::Mount(_)))
+    }
+
     pub fn open_mount(&self, device: DeviceNumber) -> Result<MountRoot, Error> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let open = || {

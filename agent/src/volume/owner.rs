@@ -40,8 +40,7 @@ impl Volumes {
         if let Some(staged) = self.registry.get(id)? {
             return Ok(Some(staged));
         }
-        let is_mount =
-            matches!(clue.map(ConfinedPath::occupant).transpose()?, Some(Occupant::Mount(_)));
+        let is_mount = clue.map_or(Ok(false), ConfinedPath::is_mount)?;
         // A raw pool volume's loop device may be in use with nothing at `clue`.
         if is_mount || id.kind() != Kind::Disk { self.adopt(id) } else { Ok(None) }
     }

@@ -6,7 +6,7 @@ use super::{Error, Problem, Staged, Volumes};
 use crate::device::Reading;
 use crate::filesystem::{Condition, Usage};
 use crate::id::{Kind, VolumeId};
-use crate::mount::{self, MountRoot, Occupant};
+use crate::mount::{self, MountRoot};
 use crate::pool::Entry;
 
 #[derive(Clone, Debug)]
@@ -122,8 +122,7 @@ impl Volumes {
     /// What the mount table shows of a volume that is at `path` without our having put it there.
     pub(super) fn find_unrecorded(&self, id: &VolumeId, path: &Path) -> Result<Staged, Error> {
         let at = self.expected_at(path)?;
-        let is_mount = matches!(at.occupant()?, Occupant::Mount(_));
-        let found = if is_mount { self.discover(id)? } else { None };
+        let found = if at.is_mount()? { self.discover(id)? } else { None };
         found.filter(|staged| staged.is_at(at.path())).ok_or_else(|| Error::NotAt(path.into()))
     }
 }

@@ -47,10 +47,7 @@ impl Volumes {
         let confine = |path: &Path| self.roots.confine_if_present("staging_path", path);
         let mut at = path.map(confine).transpose()?.flatten();
         let asked = at.as_ref().map(ConfinedPath::path).or(path).map(Path::to_owned);
-        let is_mount = matches!(
-            at.as_ref().map(ConfinedPath::occupant).transpose()?,
-            Some(Occupant::Mount(_))
-        );
+        let is_mount = at.as_ref().map_or(Ok(false), ConfinedPath::is_mount)?;
         let recorded = self.registry.peek(id);
         let mut staged = match &recorded {
             Some(_) => recorded.clone(),
