@@ -8,7 +8,7 @@
 
 BUILD_PACKAGES = clang gcc libc6-dev pkg-config libclang-dev libblkid-dev libudev-dev
 RUN_PACKAGES = e2fsprogs xfsprogs mount util-linux
-TEST_PACKAGES = cryptsetup-bin fdisk fio shellcheck strace util-linux-extra
+TEST_PACKAGES = btrfs-progs cryptsetup-bin fdisk fio shellcheck strace util-linux-extra
 LINTS = lint-format lint-rust lint-shell
 TEST_TIERS = test-unit test-host test-demo test-bench
 

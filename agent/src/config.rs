@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
 use std::{fmt, fs};
 
 use anyhow::{Context, anyhow, bail};
@@ -27,6 +28,7 @@ pub struct Config {
     pub allowed_uids: Vec<u32>,
     pub devices: Devices,
     pub pool: Pool,
+    pub trim: Trim,
     pub filesystem: Filesystem,
     pub tools: Tools,
     pub metrics: Metrics,
@@ -51,6 +53,14 @@ pub struct Pool {
     pub overcommit: f64,
     #[serde(deserialize_with = "freeze_seconds")]
     pub freeze_seconds: f64,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Trim {
+    /// `None` if the agent never trims by itself.
+    #[serde(deserialize_with = "interval")]
+    pub interval: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,6 +114,7 @@ impl Default for Config {
             allowed_uids: Vec::new(),
             devices: Devices::default(),
             pool: Pool::default(),
+            trim: Trim::default(),
             filesystem: Filesystem::default(),
             tools: Tools::default(),
             metrics: Metrics::default(),
@@ -121,6 +132,12 @@ impl Default for Pool {
     fn default() -> Self {
         let dir = "/var/lib/blockagent/pool".into();
         Self { dir, reserve: Reserve::Percent(5.0), overcommit: 10.0, freeze_seconds: 30.0 }
+    }
+}
+
+impl Default for Trim {
+    fn default() -> Self {
+        Self { interval: Some(Duration::from_secs(24 * 3600)) }
     }
 }
 
@@ -261,6 +278,18 @@ fn memory_limit<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Error> {
     }
 }
 
+fn interval<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
+    let text = value.deserialize_any(NumberOrText)?.trim().to_lowercase();
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(366 * 24 * 3600);
+    match humantime::parse_duration(&text) {
+        _ if text == "off" => Ok(None),
+        Ok(interval) if allowed.contains(&interval) => Ok(Some(interval)),
+        _ => Err(D::Error::custom(
+            "write a time from a second to a year with its unit, such as \"30m\", \"12h\" or \"7d\", or write \"off\"",
+        )),
+    }
+}
+
 fn overcommit<'de, D: Deserializer<'de>>(value: D) -> Result<f64, D::Error> {
     number_between(value, 1.0, 1e6)
 }
@@ -325,6 +354,10 @@ mod tests {
         let config = Config::parse(text.as_bytes()).unwrap();
         assert_eq!((config.pool.reserve, config.pool.overcommit), (Reserve::Bytes(10 << 30), 2.0));
         assert!(config.filesystem.never_format);
+        for (text, seconds) in [("1H 30m", Some(5400)), ("7 days", Some(604_800)), (" Off", None)] {
+            let config = Config::parse(format!("trim.interval = '{text}'").as_bytes()).unwrap();
+            assert_eq!(config.trim.interval, seconds.map(Duration::from_secs), "{text}");
+        }
     }
 
     #[test]
@@ -335,6 +368,8 @@ mod tests {
             ("mount_roots = ['/']", "other than / itself"),
             ("pool.reserve = '120%'", "under 100%"),
             ("pool.overcommit = nan", "from 1 to"),
+            ("trim.interval = 24", "with its unit"),
+            ("trim.interval = '0s'", "\"off\""),
             ("metrics.listen = ':9788'", "127.0.0.1:9788"),
             ("filesystem.extra_mount_options.xfs = ['logdev=']", "never allowed"),
         ];

@@ -5,7 +5,11 @@
 //! `BLOCKAGENT_CRASH_LOG` names. A point is fatal if the file that `BLOCKAGENT_CRASH_FUSE` names
 //! holds its name and how often it is in the log, such as `mount.made 2`.
 //!
+//! `BLOCKAGENT_SHORTEN_TO_SECONDS` then also replaces the waits that no test should sit through.
+//!
 //! The crash walk in the host tests fails unless it dies at every point in this source.
+
+use std::time::Duration;
 
 #[cfg(all(feature = "crash-points", not(debug_assertions)))]
 compile_error!("a release build must not contain crash points");
@@ -32,4 +36,15 @@ pub fn point(name: &'static str) {
     if is_burnt_down {
         kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
     }
+}
+
+#[cfg(not(feature = "crash-points"))]
+pub fn shortened(wait: Duration) -> Duration {
+    wait
+}
+
+#[cfg(feature = "crash-points")]
+pub fn shortened(wait: Duration) -> Duration {
+    let seconds = std::env::var("BLOCKAGENT_SHORTEN_TO_SECONDS").ok();
+    seconds.and_then(|it| it.parse().ok()).map_or(wait, Duration::from_secs)
 }

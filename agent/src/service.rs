@@ -42,19 +42,20 @@ pub fn run(config: Config) -> anyhow::Result<()> {
     // Folders and the socket must have the modes that we ask for.
     rustix::process::umask(0o022.into());
     sys::heap::limit();
-    instance::take_folders(&config)?;
+    let predecessor_is_stuck = instance::take_folders(&config)?;
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_all().max_blocking_threads(MOST_THREADS).build()?;
-    let result = runtime.block_on(serve(Arc::new(config)));
+    let result = runtime.block_on(serve(Arc::new(config), predecessor_is_stuck));
     // Work that is still running is safe to cut short: the retry finishes it.
     runtime.shutdown_background();
     result
 }
 
-async fn serve(config: Arc<Config>) -> anyhow::Result<()> {
+async fn serve(config: Arc<Config>, predecessor_is_stuck: bool) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let volumes = Arc::new(Volumes::open(&config)?);
+    let volumes = Arc::new(Volumes::open(&config, predecessor_is_stuck)?);
+    volumes.check_pool().await;
     let metrics = Arc::new(Metrics::new(Arc::clone(&volumes))?);
     if let Some(address) = config.metrics.listen {
         tokio::spawn(serve_metrics(address, Arc::clone(&metrics)));
@@ -62,7 +63,10 @@ async fn serve(config: Arc<Config>) -> anyhow::Result<()> {
     let listener =
         listen(&config).with_context(|| format!("cannot listen at {}", config.socket.display()))?;
     doctor::log(&doctor::examine(&config, &volumes, true));
+    doctor::log(&doctor::examine_pool(&config, &volumes).await);
 
+    tokio::spawn(Arc::clone(&volumes).watch_pool());
+    tokio::spawn(Arc::clone(&volumes).maintain_volumes());
     tokio::spawn(tend_marks(Arc::clone(&volumes)));
     if let Some(limit) = sd_notify::watchdog_enabled() {
         tokio::spawn(feed_watchdog(Arc::clone(&volumes), limit));
@@ -87,6 +91,7 @@ async fn serve(config: Arc<Config>) -> anyhow::Result<()> {
         }
     };
     drop(timeout(LONGEST_DRAIN, drained).await);
+    volumes.note_failed_writes();
     Ok(())
 }
 

@@ -119,6 +119,7 @@ impl csi::node_server::Node for Driver {
                 path,
                 offline_only: self.settings.expansion == Expansion::Offline,
                 device_only: false,
+                retry: false,
                 node: self.settings.node_id.clone(),
             };
             let size = ask!(call.expand_volume(expand))?.size_bytes;

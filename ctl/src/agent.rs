@@ -60,6 +60,14 @@ impl Agent {
         self.call(look(v1::GetPoolStatusRequest {}), Client::get_pool_status).await
     }
 
+    /// Fails with the reason if the pool is unavailable.
+    pub async fn check_pool(&self) -> Result {
+        match self.pool().await?.unavailable {
+            reason if reason.is_empty() => Ok(()),
+            reason => Err(Error::Agent(reason)),
+        }
+    }
+
     /// In Prometheus's text format.
     pub async fn metrics(&self) -> Result<String> {
         Ok(self.call(look(v1::GetMetricsRequest::default()), Client::get_metrics).await?.text)

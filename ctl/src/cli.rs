@@ -81,6 +81,15 @@ pub enum Verb {
         /// Without it, the filesystem grows to fill its device
         #[arg(value_parser = nonzero_size)]
         size: Option<u64>,
+        /// Try again, though growing to this size has failed before
+        #[arg(long)]
+        retry: bool,
+    },
+    /// Give the free space of mounted sparse volumes back to the pool
+    #[command(after_help = "Examples:\n  blockctl trim\n  blockctl trim data")]
+    Trim {
+        /// Only this one
+        volume: Option<String>,
     },
     /// Unmount a volume, keeping its data
     #[command(visible_alias = "umount", after_help = "Example:\n  blockctl unmount data")]
@@ -148,6 +157,9 @@ pub enum Verb {
     /// Drop this node's mark that a volume was used; writes nothing to the volume
     #[command(after_help = "Example:\n  blockctl forget vol-0a1b2c3d4e5f6a7b8")]
     Forget(Repair),
+    /// Take what is now in the pool's folder for the pool, after its disk was replaced
+    #[command(after_help = "Examples:\n  blockctl accept-pool --dry-run\n  blockctl accept-pool")]
+    AcceptPool(Consent),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(blockctl completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -209,6 +221,12 @@ pub struct Repair {
     /// A disk's partition, rather than all of it
     #[arg(long, value_name = "NUMBER")]
     pub partition: Option<u32>,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Debug, Args)]
+pub struct Consent {
     /// Only show what is there
     #[arg(long, short = 'n', conflicts_with = "yes")]
     pub dry_run: bool,

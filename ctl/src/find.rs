@@ -18,7 +18,14 @@ fn snapshot_among<'a>(snapshots: &'a [v1::Snapshot], text: &str) -> Option<&'a v
 
 /// A pool volume, a staged disk, or a disk that is only attached.
 pub async fn volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
-    pick_volume(&agent.volumes().await?, &agent.devices().await?, text)
+    match pick_volume(&agent.volumes().await?, &agent.devices().await?, text) {
+        // Only a pool that is there can say that it has no such volume.
+        Err(Error::Refused(unknown)) => Err(Error::Refused(match agent.check_pool().await {
+            Ok(()) => unknown,
+            Err(reason) => format!("{text:?} is no disk or mounted volume, and {reason}"),
+        })),
+        picked => picked,
+    }
 }
 
 fn pick_volume(volumes: &[v1::Volume], devices: &[v1::Device], text: &str) -> Result<v1::Volume> {

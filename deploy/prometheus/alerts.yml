@@ -64,7 +64,7 @@ groups:
 
       - alert: BlockVolumeUnhealthy
         expr: |
-          blockagent_volume_problem{severity="error"}
+          blockagent_volume_problem{severity="error",reason!="writes_failed"}
           * on (instance, volume_id) group_left (claim_namespace, claim_name, pod_namespace, pod_name)
           blockagent_volume_info
         for: 2m
@@ -73,6 +73,27 @@ groups:
         annotations:
           summary: "{{ $labels.volume_id }}: {{ $labels.reason }}"
           description: Run blockctl volumes on the node, which gives the cause and the fix.
+
+      # At once, since the problem ends with the pod and the damage does not.
+      - alert: BlockVolumeWritesFailed
+        expr: |
+          blockagent_volume_problem{reason="writes_failed"}
+          * on (instance, volume_id) group_left (claim_namespace, claim_name, pod_namespace, pod_name)
+          blockagent_volume_info
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.volume_id }}: writes have failed"
+          description: Data that was not synced may be wrong or missing. The node's kernel log says why.
+
+      - alert: BlockPoolUnavailable
+        expr: blockagent_pool_up == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The pool is unavailable
+          description: Run blockctl pool on the node, which gives the cause and the fix.
 
       - alert: BlockPoolFilling
         expr: |
@@ -83,7 +104,7 @@ groups:
           severity: warning
         annotations:
           summary: "The pool has {{ humanizePercentage $value }} left above its reserve"
-          description: Writes to sparse volumes fail once it is full. Grow it, or delete snapshots.
+          description: Writes to sparse volumes fail once it is full. Grow it, or delete snapshots that are no longer needed.
 
       - alert: BlockFormatRefused
         expr: increase(blockagent_format_refusals_total[10m]) > 0

@@ -100,6 +100,37 @@ tests:
               summary: "a: disk_gone"
               description: Run blockctl volumes on the node, which gives the cause and the fix.
 
+  - name: failed writes fire at once and only once, and another problem does not
+    interval: 1m
+    input_series:
+      - {series: 'blockagent_volume_problem{volume_id="a",reason="writes_failed",severity="error"}', values: 1+0x10}
+      - {series: 'blockagent_volume_problem{volume_id="b",reason="filesystem_errors",severity="warning"}', values: 1+0x10}
+      - {series: 'blockagent_volume_info{volume_id="a",claim_name="db"}', values: 1+0x10}
+      - {series: 'blockagent_volume_info{volume_id="b"}', values: 1+0x10}
+    alert_rule_test:
+      - alertname: BlockVolumeWritesFailed
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: critical, volume_id: a, reason: writes_failed, claim_name: db}
+            exp_annotations:
+              summary: "a: writes have failed"
+              description: Data that was not synced may be wrong or missing. The node's kernel log says why.
+      - {alertname: BlockVolumeUnhealthy, eval_time: 5m}
+
+  - name: a pool that stays away fires, but one that is back at once does not
+    interval: 1m
+    input_series:
+      - {series: 'blockagent_pool_up{instance="gone"}', values: 1 0+0x10}
+      - {series: 'blockagent_pool_up{instance="back"}', values: 1 0 1+0x9}
+    alert_rule_test:
+      - alertname: BlockPoolUnavailable
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: gone}
+            exp_annotations:
+              summary: The pool is unavailable
+              description: Run blockctl pool on the node, which gives the cause and the fix.
+
   - name: a nearly full pool fires, but a roomy or an unused one does not
     interval: 1m
     input_series:
@@ -122,7 +153,7 @@ tests:
           - exp_labels: {severity: warning, instance: full}
             exp_annotations:
               summary: The pool has 8% left above its reserve
-              description: Writes to sparse volumes fail once it is full. Grow it, or delete snapshots.
+              description: Writes to sparse volumes fail once it is full. Grow it, or delete snapshots that are no longer needed.
 
   - name: a refusal fires at once, and ends by itself
     interval: 1m

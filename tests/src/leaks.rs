@@ -24,11 +24,14 @@ impl Node {
         loops_under(&self.scratch).into_iter().filter(|device| !is_disk(device)).collect()
     }
 
-    /// The names in the pool's folder, sorted.
+    /// The names in the pool's folder, sorted, without the two files that describe the pool itself.
     pub fn pool_entries(&self) -> Vec<String> {
         let names = fs::read_dir(&self.pool_dir).unwrap().map(|entry| entry.unwrap().file_name());
         let sorted: BTreeSet<_> = names.map(|name| name.into_string().unwrap()).collect();
-        sorted.into_iter().collect()
+        sorted
+            .into_iter()
+            .filter(|name| !["identity.json", "headroom"].contains(&&**name))
+            .collect()
     }
 
     /// Checks that nothing is mounted, attached or published, and that no record says otherwise.
@@ -36,8 +39,8 @@ impl Node {
     pub fn assert_released(&self) {
         assert_eq!(self.mounts(), [], "mounts are left");
         assert_eq!(self.loops(), [] as [PathBuf; 0], "loop devices are left");
-        let records =
-            ["staged", "frozen", "tools"].map(|it| self.runtime_dir.join("private").join(it));
+        let records = ["staged", "frozen", "tools", "failed-writes"]
+            .map(|it| self.runtime_dir.join("private").join(it));
         let mut left: Vec<_> = records.iter().flat_map(|dir| tree(dir)).collect();
         let is_target = |path: &PathBuf| !path.is_dir() || path.ends_with("mount");
         left.extend(tree(&self.kubelet_dir).into_iter().filter(is_target));

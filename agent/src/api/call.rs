@@ -40,13 +40,7 @@ impl Call {
     }
 
     pub fn job(&self, operation: &'static str, id: &VolumeId) -> Job {
-        Job {
-            operation,
-            id: id.clone(),
-            name: String::new(),
-            source: None,
-            request: self.request.clone(),
-        }
+        Job { request: self.request.clone(), ..Job::internal(operation, id) }
     }
 
     pub fn require_root(&self) -> Result<(), Status> {

@@ -122,6 +122,7 @@ pub fn expand(request: &api::ExpandVolumeRequest) -> Result<Expand, Status> {
         path: optional_path(&request.path),
         offline_only: request.offline_only,
         device_only: request.device_only,
+        retry: request.retry,
         node: Some(request.node.escape_debug().take(LONGEST_OBJECT_NAME).collect())
             .filter(|_| !request.node.is_empty()),
     })

@@ -8,10 +8,10 @@ use tonic::{Request, Response, Status};
 
 use super::call::Call;
 use super::{Api, reply, request, status};
+use crate::doctor;
 use crate::id::{Kind, VolumeId};
 use crate::volume::queue::Job;
 use crate::volume::{Done, Report};
-use crate::{doctor, pool};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -70,9 +70,25 @@ impl Agent for Api {
     ) -> Reply<ExpandVolumeResponse> {
         let (call, request) = Call::open(request)?;
         let want = request::expand(&request)?;
+        if want.retry {
+            call.require_root()?;
+        }
         let job = call.job("expand", &want.id);
         let (done, size_bytes) = self.run(&call, job, move |it, _| it.expand(&want)).await?;
         Ok(ExpandVolumeResponse { changed: done.changed, size_bytes }.into())
+    }
+
+    async fn trim_volume(&self, request: Request<TrimVolumeRequest>) -> Reply<TrimVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        let id = request::volume(request.volume.as_ref())?;
+        let (mut next, mut freed_bytes) = (Some(0u64), 0);
+        while let Some(from) = next {
+            let (job, id) =
+                (Job { request: from.to_le_bytes().into(), ..call.job("trim", &id) }, id.clone());
+            let (_, trimmed) = self.run(&call, job, move |it, _| it.trim(&id, from, 0)).await?;
+            (next, freed_bytes) = (trimmed.resume_at, freed_bytes + trimmed.freed_bytes);
+        }
+        Ok(TrimVolumeResponse { changed: freed_bytes > 0, freed_bytes }.into())
     }
 
     async fn inspect_volume(
@@ -92,7 +108,14 @@ impl Agent for Api {
         request: Request<ListVolumesRequest>,
     ) -> Reply<ListVolumesResponse> {
         let (_call, request) = Call::open(request)?;
-        let ids = self.volumes.ids(request::kind("kind", request.kind)?);
+        let kind = request::kind("kind", request.kind)?;
+        // A list of both kinds still has the disks, and the pool's volumes that are known.
+        match kind {
+            Some(Kind::Disk) => {}
+            Some(_) => self.check_pool().await?,
+            None => drop(self.check_pool().await),
+        }
+        let ids = self.volumes.ids(kind);
         let (ids, next_page_token) = request::page(ids, request.page_size, &request.page_token)?;
         let volumes = self.volumes.reports(ids).await.iter().map(reply::volume).collect();
         Ok(ListVolumesResponse { volumes, next_page_token }.into())
@@ -161,6 +184,7 @@ impl Agent for Api {
         request: Request<ListSnapshotsRequest>,
     ) -> Reply<ListSnapshotsResponse> {
         let (_call, request) = Call::open(request)?;
+        self.check_pool().await?;
         let pool = &self.volumes.pool;
         let passes = |filter: &str, id: Option<&VolumeId>| {
             filter.is_empty() || id.is_some_and(|it| it.as_str() == filter)
@@ -213,10 +237,11 @@ impl Agent for Api {
         request: Request<GetNodeStatusRequest>,
     ) -> Reply<GetNodeStatusResponse> {
         let (_call, request) = Call::open(request)?;
-        let checks =
+        let of_node =
             self.aside(move |api| doctor::examine(&api.config, &api.volumes, request.recheck));
+        let checks = [of_node.await?, doctor::examine_pool(&self.config, &self.volumes).await];
         let response = GetNodeStatusResponse {
-            checks: checks.await?.into_iter().map(reply::check).collect(),
+            checks: checks.into_iter().flatten().map(reply::check).collect(),
             version: env!("CARGO_PKG_VERSION").into(),
             operations: self
                 .volumes
@@ -234,11 +259,23 @@ impl Agent for Api {
         request: Request<GetPoolStatusRequest>,
     ) -> Reply<GetPoolStatusResponse> {
         let _call = Call::open(request)?;
-        let (space, features) =
-            self.aside(|api| (api.volumes.pool.space(), api.volumes.pool.features().ok())).await?;
-        let space = space.map_err(|failure| status::of_pool(&pool::Error::from(failure)))?;
+        let dir = reply::path(&self.config.pool.dir);
+        let read = self.volumes.read_pool(|pool| Ok((pool.space()?, pool.features().ok())));
+        let (space, features) = match read.await {
+            Ok(read) => read,
+            // An error would leave the scheduler with the capacity that it last heard of.
+            Err(error) => {
+                return Ok(GetPoolStatusResponse {
+                    dir,
+                    unavailable: error.to_string(),
+                    ..Default::default()
+                }
+                .into());
+            }
+        };
         let response = GetPoolStatusResponse {
-            dir: reply::path(&self.config.pool.dir),
+            dir,
+            unavailable: String::new(),
             total_bytes: space.total,
             free_bytes: space.free,
             reserve_bytes: space.reserve,
@@ -282,9 +319,26 @@ impl Agent for Api {
             self.run(&call, job, move |it, _| it.forget(&id, partition, dry_run)).await?;
         Ok(ForgetVolumeResponse { changed: done.changed, found }.into())
     }
+
+    async fn accept_pool(&self, request: Request<AcceptPoolRequest>) -> Reply<AcceptPoolResponse> {
+        let (call, AcceptPoolRequest { dry_run }) = Call::open(request)?;
+        call.require_root()?;
+        let found = self.aside(move |api| api.volumes.pool.accept(dry_run)).await?;
+        let found = found.map_err(|error| status::of_pool(&error))?;
+        let changed = !dry_run && !found.is_empty();
+        if changed {
+            tracing::warn!(uid = call.caller.uid, "accepted a new pool: {}", found.join("; "));
+            self.volumes.check_pool().await;
+        }
+        Ok(AcceptPoolResponse { changed, found }.into())
+    }
 }
 
 impl Api {
+    async fn check_pool(&self) -> Result<(), Status> {
+        self.volumes.read_pool(|_| Ok(())).await.map_err(|error| status::of_pool(&error))
+    }
+
     async fn delete(
         &self,
         call: &Call,

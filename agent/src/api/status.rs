@@ -39,7 +39,7 @@ fn code(error: &Error) -> Code {
         NameTaken(_) | StagedOtherwise(_) | PublishedOtherwise { .. } => Code::AlreadyExists,
         UnlikeSource { .. } => Code::InvalidArgument,
         NoSizeFits(_) | SmallerThanSource(_) => Code::OutOfRange,
-        TooManyTargets(_) => Code::ResourceExhausted,
+        TooManyTargets(_) | PoolFull { .. } => Code::ResourceExhausted,
         NotGrown { .. } | Stopping | NoAnswer => Code::Unavailable,
         UnlikeStage(_)
         | StagedElsewhere(_)
@@ -57,7 +57,12 @@ fn code(error: &Error) -> Code {
         | ReadOnlyGrowth(_)
         | PublishedOffline { .. }
         | PartitionNotGrown(_)
+        | GrowthFailedBefore(_)
+        | NotStagedForRetry
+        | NotTrimmable(_)
         | FreezeExpired(_)
+        | TooLargeToFreeze { .. }
+        | CopyFailedBefore(_)
         | Torn => Code::FailedPrecondition,
         Device(error) => device_code(error),
         Filesystem(error) => filesystem_code(error),
@@ -80,13 +85,18 @@ fn device_code(error: &device::Error) -> Code {
 fn filesystem_code(error: &filesystem::Error) -> Code {
     use filesystem::Error::*;
     match error {
-        Refused { .. } | Unreadable { .. } | NeedsRepair { .. } | NotOnline(_) => {
-            Code::FailedPrecondition
-        }
+        Refused { .. }
+        | Unreadable { .. }
+        | NeedsRepair { .. }
+        | NotOnline(_)
+        | NeitherOnlineNorOffline(..)
+        | AtLimit(_)
+        | UnfitToGrow { .. }
+        | DidNotGrow(..) => Code::FailedPrecondition,
         TooSmall { .. } => Code::OutOfRange,
         BadOption(..) => Code::InvalidArgument,
         Claimed { .. } => Code::Unavailable,
-        ToolFailed { .. } | DidNotGrow(_) => Code::Internal,
+        ToolFailed { .. } => Code::Internal,
         Tool(error) => tool_code(error),
         System(failure) => system_code(failure),
     }
@@ -119,10 +129,12 @@ fn pool_code(error: &pool::Error) -> Code {
     match error {
         NoRoom { .. } | Full | TooMany => Code::ResourceExhausted,
         TooLarge(_) => Code::OutOfRange,
-        ImageMissing(_) | ImageShort { .. } | RecordMissing(_) | AttachedByOthers(_) => {
-            Code::FailedPrecondition
-        }
-        StillInUse(_) | Stopped | Device(_) => Code::Unavailable,
+        ImageMissing(_)
+        | ImageShort { .. }
+        | RecordMissing(_)
+        | AttachedByOthers { .. }
+        | OpenForWriting { .. } => Code::FailedPrecondition,
+        Unavailable { .. } | StillInUse(_) | Stopped | Device(_) => Code::Unavailable,
         Record(error) => record_code(error),
         System(failure) => system_code(failure),
     }

@@ -33,7 +33,7 @@ pub fn erase(device: &BlockDevice) -> Result<(), Failure> {
                 raw.zero(block_of(offset), BLOCK)?;
             }
         }
-        Err(io::Error::other("a signature remains. Remove it with wipefs"))
+        Err(io::Error::other("a signature remains. wipefs --no-act shows it"))
     };
     erase().doing(format_args!("erase {}", device.node))
 }

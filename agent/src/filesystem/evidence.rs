@@ -48,6 +48,11 @@ impl Superblock {
     pub fn has_errors(&self) -> bool {
         matches!(self, Self::Ext(superblock) if superblock.has_errors)
     }
+
+    /// Only for ext, whose journal e2fsck would otherwise replay.
+    pub fn needs_replay(&self) -> bool {
+        matches!(self, Self::Ext(superblock) if superblock.needs_replay)
+    }
 }
 
 impl Evidence {
@@ -68,8 +73,9 @@ impl Evidence {
             }
             None => None,
         };
-        let mut survey = Survey::take(&raw, marker.map(|_| marker::offset(raw.size)))?;
-        if recorded.or(marker).is_some_and(|intent| intent.filesystem.is_ext()) {
+        let intent = recorded.or(marker);
+        let mut survey = Survey::take(&raw, marker.map(|_| marker::offset(raw.size)), intent)?;
+        if intent.is_some_and(|intent| intent.filesystem.is_ext()) {
             survey.read_journal(&raw)?;
         }
         Ok(Self { signatures, marker, contents: Contents::Other { unfinished_xfs, survey } })

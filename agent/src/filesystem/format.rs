@@ -40,7 +40,7 @@ impl Workbench<'_> {
         // The new intent will not excuse what the last one left.
         self.scrub(proof.debris()).doing(format_args!("clear an unfinished format from {node}"))?;
         announce(intent)?;
-        let exit = self.run(&program, args).inspect_err(|_| self.withdraw_marker())?;
+        let exit = self.run(&program, args, None).inspect_err(|_| self.withdraw_marker())?;
         crash::point("format.ran");
         let made = if exit.code == 0 { self.finished(intent)? } else { None };
         made.ok_or_else(|| {

@@ -5,18 +5,32 @@ use std::os::unix::fs::FileExt;
 
 use rustix::thread::CapabilitySet;
 
-use super::{Error, Filesystem, Superblock, Workbench, ext, xfs};
+use super::{Error, Filesystem, Workbench, ext, xfs};
 use crate::crash;
 use crate::device::BlockDevice;
 use crate::mount::MountRoot;
 use crate::sys::{self, Doing, Failure};
 use crate::tool::Tool;
 
+/// What a new XFS allocation group's headers take, with room to spare.
+const XFS_GROUP_HEADER_BYTES: u64 = 64 << 10;
+
+const KEPT_ITS_SIZE: &str = "it kept its size";
+
+/// The largest size that a filesystem can have, and why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limit {
+    pub bytes: u64,
+    pub cause: &'static str,
+}
+
 /// Why the kernel will not grow an ext filesystem.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Obstacle {
     #[error("it has recorded errors, which e2fsck must repair first")]
     Errors,
+    #[error("its resize_inode feature does not match its other features")]
+    ConflictingFeatures,
     #[error("it has the sparse_super2 feature")]
     SparseSuper2,
     #[error("the agent lacks the capability CAP_SYS_RESOURCE")]
@@ -28,12 +42,23 @@ pub enum Obstacle {
 fn obstacle(superblock: &ext::Superblock) -> Option<Obstacle> {
     if superblock.has_errors {
         Some(Obstacle::Errors)
+    } else if superblock.has_conflicting_features() {
+        Some(Obstacle::ConflictingFeatures)
     } else if superblock.sparse_super2 {
         Some(Obstacle::SparseSuper2)
     } else if !sys::process::has_capability(CapabilitySet::SYS_RESOURCE) {
         Some(Obstacle::NoCapability)
     } else {
         None
+    }
+}
+
+/// Advises a new stage only if that would help.
+fn not_online(superblock: &ext::Superblock, obstacle: Obstacle) -> Error {
+    // After the stage's e2fsck, recorded errors are no obstacle to growing online.
+    match superblock.is_bigalloc() && obstacle != Obstacle::Errors {
+        true => Error::NeitherOnlineNorOffline(obstacle, "resize2fs does not support bigalloc"),
+        false => Error::NotOnline(obstacle),
     }
 }
 
@@ -50,39 +75,87 @@ impl Live<'_> {
         let size = self.device.node.size();
         Ok(match self.filesystem {
             Filesystem::Xfs => self.xfs_growth(size)?.is_none(),
-            _ => self.ext_superblock()?.growth(size).is_none(),
+            _ => {
+                let superblock = self.ext_superblock()?;
+                superblock.growth(size).is_none() && superblock.limit(size).is_none()
+            }
         })
     }
 
-    /// Returns whether it grew.
-    pub fn grow(&self) -> Result<bool, Error> {
-        let (node, dir) = (&self.device.node, self.root.dir());
-        let size = node.size();
-        let grown = if self.filesystem.is_ext() {
-            let superblock = self.ext_superblock()?;
-            let Some(blocks) = superblock.growth(size) else { return Ok(false) };
-            if let Some(obstacle) = obstacle(&superblock) {
-                return Err(Error::NotOnline(obstacle));
+    /// Roughly what growing to fill the device would write.
+    pub fn bytes_to_write(&self) -> Result<u64, Failure> {
+        let size = self.device.node.size();
+        Ok(match self.filesystem {
+            Filesystem::Xfs => self.xfs_growth(size)?.map_or(0, |(geometry, blocks)| {
+                let groups = (blocks - geometry.data_blocks).div_ceil(geometry.group_blocks.into());
+                groups * XFS_GROUP_HEADER_BYTES
+            }),
+            _ => {
+                let superblock = self.ext_superblock()?;
+                superblock.growth(size).map_or(0, |it| superblock.bytes_written_to_reach(it))
             }
-            match sys::fs::ext_grow(dir, blocks) {
-                Err(error)
-                    if matches!(error.raw_os_error(), Some(libc::EPERM | libc::EOPNOTSUPP)) =>
-                {
-                    return Err(Error::NotOnline(Obstacle::Kernel(error.to_string())));
-                }
-                grown => grown,
-            }
-        } else {
-            let Some((geometry, blocks)) = self.xfs_growth(size)? else { return Ok(false) };
-            sys::fs::xfs_grow(dir, &geometry, blocks)
-        };
-        grown.doing(format_args!("grow the filesystem on {node}"))?;
-        crash::point("grow.online");
-        // A device that has grown again meanwhile is not this growth's failure.
-        if node.size() == size && !self.fills_device()? {
-            return Err(Error::DidNotGrow(node.clone()));
+        })
+    }
+
+    /// Grows it as far as it can go, and fails if that is short of the device's end.
+    pub fn grow(&self) -> Result<(), Error> {
+        let size = self.device.node.size();
+        if self.filesystem.is_ext() {
+            return self.grow_ext(size);
         }
-        Ok(true)
+        let Some((geometry, blocks)) = self.xfs_growth(size)? else { return Ok(()) };
+        let grown = sys::fs::xfs_grow(self.root.dir(), &geometry, blocks);
+        self.verify(grown, || Ok(self.xfs_growth(size)?.is_none()))
+    }
+
+    fn grow_ext(&self, size: u64) -> Result<(), Error> {
+        let mut superblock = self.ext_superblock()?;
+        // The kernel turns meta_bg on as it needs to, which lifts one of the limits.
+        while let Some(blocks) = superblock.growth(size) {
+            if let Some(obstacle) = obstacle(&superblock) {
+                return Err(not_online(&superblock, obstacle));
+            }
+            let grown = sys::fs::ext_grow(self.root.dir(), blocks);
+            if let Err(error) = &grown
+                && matches!(error.raw_os_error(), Some(libc::EPERM | libc::EOPNOTSUPP))
+            {
+                return Err(not_online(&superblock, Obstacle::Kernel(error.to_string())));
+            }
+            let before = superblock.blocks;
+            self.verify(grown, || {
+                superblock = self.ext_superblock()?;
+                Ok(superblock.blocks > before)
+            })?;
+        }
+        superblock.limit(size).map_or(Ok(()), |limit| Err(Error::AtLimit(limit)))
+    }
+
+    fn verify(
+        &self,
+        ioctl: io::Result<()>,
+        has_grown: impl FnOnce() -> Result<bool, Failure>,
+    ) -> Result<(), Error> {
+        let node = &self.device.node;
+        // Another growth is under way, or a full XFS lacks the few blocks that growing takes.
+        // Either way the kernel has changed nothing.
+        let may_pass = |error: &io::Error| match error.raw_os_error() {
+            Some(libc::ENOSPC) => !self.filesystem.is_ext(),
+            errno => matches!(errno, Some(libc::EBUSY | libc::EAGAIN)),
+        };
+        match ioctl {
+            Err(error) if may_pass(&error) => {
+                Err(Failure::new(format_args!("grow the filesystem on {node}"), error).into())
+            }
+            Err(error) => {
+                Err(Error::DidNotGrow(node.clone(), format!("{error}. The kernel's log says why")))
+            }
+            Ok(()) => {
+                crash::point("grow.online");
+                has_grown()?
+                    .then_some(())
+                    .ok_or_else(|| Error::DidNotGrow(node.clone(), KEPT_ITS_SIZE.into()))
+            }
+        }
     }
 
     fn xfs_growth(&self, size: u64) -> Result<Option<(sys::fs::XfsGeometry, u64)>, Failure> {
@@ -102,30 +175,30 @@ impl Live<'_> {
     }
 }
 
-impl Superblock {
-    /// Whether it is smaller than a device of `size` bytes, and will not grow once mounted. Recorded
-    /// errors do not count, since a stage repairs them first.
-    pub fn needs_offline_growth(&self, size: u64) -> bool {
-        let Self::Ext(superblock) = self else { return false };
-        let mut repaired = superblock.clone();
-        repaired.has_errors = false;
-        superblock.growth(size).is_some() && obstacle(&repaired).is_some()
-    }
-}
-
 impl Workbench<'_> {
+    /// Grows an ext filesystem as far as it can go, and fails if that is short of the device's end.
     /// Needs a [`Self::check`] just before. It is not atomic, so it needs another if it fails.
     pub fn grow_offline(&self) -> Result<(), Error> {
         let node = &self.device.node;
-        let size = node.size();
-        let exit = self.run(&self.program(Tool::Resize2fs)?, Vec::new())?;
-        crash::point("grow.offline");
-        if exit.code != 0 {
-            return Err(self.failed(Tool::Resize2fs, exit));
+        let did_not_grow = |why: &str| Error::DidNotGrow(node.clone(), why.into());
+        let read =
+            || self.ext_superblock()?.ok_or_else(|| did_not_grow("its superblock is damaged"));
+        let (size, mut superblock) = (node.size(), read()?);
+        while let Some(blocks) = superblock.offline_step(size) {
+            if !superblock.has_room_to_grow_to(blocks) {
+                return Err(did_not_grow("it is too full for resize2fs to move its tables safely"));
+            }
+            let exit =
+                self.run(&self.program(Tool::Resize2fs)?, Vec::new(), Some(blocks.to_string()))?;
+            crash::point("grow.offline");
+            if exit.code != 0 {
+                return Err(self.failed(Tool::Resize2fs, exit));
+            }
+            let before = std::mem::replace(&mut superblock, read()?);
+            if superblock.blocks <= before.blocks {
+                return Err(did_not_grow(KEPT_ITS_SIZE));
+            }
         }
-        match self.read_back()? {
-            Some(Superblock::Ext(grown)) if grown.growth(size).is_none() => Ok(()),
-            _ => Err(Error::DidNotGrow(node.clone())),
-        }
+        superblock.limit(size).map_or(Ok(()), |limit| Err(Error::AtLimit(limit)))
     }
 }

@@ -6,8 +6,10 @@ use std::os::unix::fs::FileExt;
 use std::process::{self, Command};
 
 use rustix::fs::{MemfdFlags, memfd_create};
+use uuid::Uuid;
 
-use super::{Evidence, MIB, Policy, Verdict, verdict};
+use super::{Evidence, Filesystem, FormatOptions, History, Intent, MIB, Policy, Refusal, Verdict};
+use super::{ext, verdict, xfs};
 
 /// libblkid skips some of its probes on anything that could be a floppy disk.
 const SMALL: u64 = 2 * MIB;
@@ -39,6 +41,95 @@ impl Image {
     fn verdict(&self, is_ebs: bool) -> Verdict {
         let policy = Policy { noise_is_blank: is_ebs, ..Policy::default() };
         verdict(&Evidence::gather(&self.0, None).unwrap(), policy)
+    }
+}
+
+/// All that our mkfs writes before its last step, which is the primary superblock.
+fn all_but_finished(
+    filesystem: Filesystem,
+    size: u64,
+    options: &FormatOptions,
+    more: &str,
+) -> (Image, Intent) {
+    let (image, intent) = (Image::new(size), Intent { filesystem, uuid: Uuid::new_v4() });
+    let (arguments, primary) = match filesystem {
+        Filesystem::Xfs => (xfs::mkfs_arguments(intent.uuid, options, (5, 10)), 0..512),
+        _ => (ext::mkfs_arguments(intent, options, true), 1024..2048),
+    };
+    // mkfs.xfs takes -q once only.
+    let arguments: Vec<_> = arguments.into_iter().filter(|it| it != "-q").collect();
+    image.format(format!("mkfs.{filesystem} {} {more}", arguments.join(" ")).trim());
+    image.write(primary.start, &vec![0; primary.count()]);
+    (image, intent)
+}
+
+fn verdict_after(image: &Image, intent: Intent) -> Verdict {
+    let history = History { formatting: Some(intent), ..History::default() };
+    verdict(
+        &Evidence::gather(&image.0, Some(intent)).unwrap(),
+        Policy { history, ..Policy::default() },
+    )
+}
+
+#[test]
+fn every_block_that_our_mkfs_writes_is_recognised_as_its_debris() {
+    use Filesystem::*;
+    let plain = FormatOptions::default;
+    let blocks = |size| FormatOptions { block_size: Some(size), ..plain() };
+    let inodes = |size| FormatOptions { inode_size: Some(size), ..plain() };
+    let cases = [
+        (Ext4, 16, plain(), ""),
+        (Ext4, 321, plain(), ""),
+        (Ext4, 10_243, plain(), ""),
+        (Ext4, 300_000, plain(), ""),
+        (Ext4, 2_500, blocks(1024), ""),
+        (Ext4, 2_500, blocks(2048), ""),
+        (Ext4, 700, inodes(128), ""),
+        (Ext4, 700, inodes(1024), ""),
+        (Ext4, 5_000, FormatOptions { bigalloc: true, encryption: true, ..plain() }, ""),
+        (Ext4, 5_000, FormatOptions { inode_count: Some(64), ..plain() }, ""),
+        // As on a RAID, whose shape mkfs reads from the device.
+        (Ext4, 5_000, plain(), "-E stride=128,stripe_width=512,lazy_journal_init=1"),
+        (Ext3, 16, plain(), ""),
+        (Ext3, 3_000, plain(), ""),
+        (Ext3, 700, blocks(1024), ""),
+        (Ext3, 3_000, plain(), "-E stride=128,stripe_width=512,lazy_journal_init=1"),
+        (Xfs, 300, plain(), ""),
+        (Xfs, 70_000, plain(), ""),
+        (Xfs, 400, blocks(1024), ""),
+        (Xfs, 400, inodes(2048), ""),
+        (Xfs, 400, FormatOptions { legacy_xfs: true, ..plain() }, ""),
+        (Xfs, 400, plain(), "-s size=4096"),
+        (Xfs, 5_000, plain(), "-d su=256k,sw=4"),
+    ];
+    for (filesystem, mebibytes, options, more) in cases {
+        let (image, intent) = all_but_finished(filesystem, mebibytes * MIB, &options, more);
+        let verdict = verdict_after(&image, intent);
+        assert!(
+            matches!(verdict, Verdict::Format(_)),
+            "{filesystem} {mebibytes} {options:?} {more}: {verdict:?}"
+        );
+    }
+}
+
+#[test]
+fn one_foreign_sector_anywhere_in_an_unfinished_image_is_refused() {
+    let counters: Vec<_> = (0..64u64).flat_map(|it| (it << 32 | 7).to_be_bytes()).collect();
+    let sectors: [&[u8]; 5] =
+        [b"a line of text\n", &[0x42; 400], &counters, &noise(1, 60), &[0xFF, 0].repeat(200)];
+    for filesystem in Filesystem::ALL {
+        let (image, intent) =
+            all_but_finished(filesystem, 320 * MIB, &FormatOptions::default(), "");
+        for offset in [0, 4096, 5 * 4096 + 512, MIB, 77 * MIB + 8192, 320 * MIB - 512] {
+            let mut old = [0; 512];
+            image.0.read_exact_at(&mut old, offset).unwrap();
+            for sector in sectors {
+                image.write(offset, sector);
+                let expected = Verdict::Refuse(Refusal::Data(offset - offset % 4096));
+                assert_eq!(verdict_after(&image, intent), expected, "{filesystem} {sector:?}");
+                image.write(offset, &old);
+            }
+        }
     }
 }
 

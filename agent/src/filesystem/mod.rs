@@ -35,7 +35,7 @@ use uuid::Uuid;
 
 pub use erase::erase;
 pub use evidence::{Evidence, Superblock};
-pub use grow::{Live, Obstacle};
+pub use grow::{Limit, Live, Obstacle};
 pub use health::{Condition, Usage};
 pub use options::FormatOptions;
 pub use refusal::{Ban, Refusal};
@@ -47,6 +47,11 @@ use crate::sys::Failure;
 use crate::tool::{self, Exit, Tool};
 
 const MIB: u64 = 1 << 20;
+
+/// Kubelet retries for ever, and would mount the volume between two steps of a repair.
+const BEFORE_A_REPAIR: &str = "First stop the workload, so that nothing mounts it meanwhile, and \
+     take a snapshot or a copy. A disk's /dev name can change, so look it up again with blockctl \
+     devices";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -70,7 +75,7 @@ pub enum Error {
     ToolFailed { tool: Tool, device: PathBuf, exit: Exit },
     #[error(
         "not mounting {device}: its filesystem has errors that e2fsck will not repair unattended \
-         ({}). Take a snapshot, and then run e2fsck -f on it by hand", exit.output
+         ({}). {BEFORE_A_REPAIR}. Then run e2fsck -f on it by hand", exit.output
     )]
     NeedsRepair { device: PathBuf, exit: Exit },
     #[error(
@@ -78,8 +83,23 @@ pub enum Error {
          so stop the workload and start it again"
     )]
     NotOnline(Obstacle),
-    #[error("the filesystem on {0} did not grow to fill it. Check the kernel's log")]
-    DidNotGrow(Node),
+    #[error(
+        "the filesystem cannot grow while it is mounted: {0}. Nor can it grow offline, as {1}. \
+         Lower the claim's request, or remove the first cause"
+    )]
+    NeitherOnlineNorOffline(Obstacle, &'static str),
+    #[error(
+        "the filesystem cannot grow beyond {}, as {}. Lower the claim's request, or copy the data \
+         to a new volume", Size(.0.bytes), .0.cause
+    )]
+    AtLimit(Limit),
+    #[error(
+        "the filesystem was not grown, as e2fsck finds errors in it ({}). {BEFORE_A_REPAIR}. Then \
+         run e2fsck -f on {device}", exit.output
+    )]
+    UnfitToGrow { device: PathBuf, exit: Exit },
+    #[error("the filesystem on {0} did not grow: {1}")]
+    DidNotGrow(Node, String),
     #[error(transparent)]
     Tool(#[from] tool::Error),
     #[error(transparent)]
@@ -168,6 +188,9 @@ pub struct History {
     pub needs_check: bool,
     /// Pool volumes only. A disk carries this in its marker, where any node can find it.
     pub formatting: Option<Intent>,
+    /// The size of the device when a growth failed, which is not tried again for that size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_growth: Option<u64>,
 }
 
 /// A fixed-size field of an on-disk structure whose length has been checked.

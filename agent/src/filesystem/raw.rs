@@ -2,9 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use crate::sys::direct::{self, BLOCK, Buffer};
+use crate::sys::extents;
 
 pub struct Raw {
     file: File,
@@ -35,6 +37,18 @@ impl Raw {
     /// `buffer` must be part of a [`Buffer`], from its start.
     pub fn read_into(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         self.file.read_exact_at(buffer, offset)
+    }
+
+    pub fn is_image(&self) -> io::Result<bool> {
+        Ok(self.file.metadata()?.is_file())
+    }
+
+    /// The first stretch of an image's data at or after `from`, in whole blocks.
+    pub fn next_extent(&self, from: u64) -> io::Result<Option<Range<u64>>> {
+        let widen = |it: Range<u64>| {
+            block_of(it.start)..it.end.next_multiple_of(BLOCK as u64).min(self.size)
+        };
+        Ok(extents::next(&self.file, from)?.map(widen))
     }
 
     pub fn block(&self, offset: u64) -> io::Result<Buffer> {

@@ -1,10 +1,10 @@
 //! Why a device is neither mounted nor formatted: what was found, where, and what to do.
 
-use super::Filesystem;
 use super::signature::Signature;
 use super::survey::Backup;
+use super::{BEFORE_A_REPAIR, Filesystem};
 
-const OR_WIPE: &str = "or erase it with blockctl wipe";
+const OR_WIPE: &str = "or, only if its data is not needed, erase it with blockctl wipe";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -18,17 +18,18 @@ pub enum Refusal {
     #[error("it has {0}. Name a partition, use it as a raw block volume, {OR_WIPE}")]
     Partitioned(Signature),
     #[error(
-        "it has both {0} and {1}, so what it holds is ambiguous. Remove the stale one with wipefs, \
-         {OR_WIPE}"
+        "it has both {0} and {1}, so what it holds is ambiguous. {BEFORE_A_REPAIR}. Then remove only \
+         the stale one, with wipefs --backup --offset, {OR_WIPE}"
     )]
     Ambiguous(Signature, Signature),
     #[error(
-        "its {0} superblock is damaged, or was never finished. Check it with {tool}, {OR_WIPE}",
+        "its {0} superblock is damaged, or was never finished. {BEFORE_A_REPAIR}. Then check it \
+         with {tool}, {OR_WIPE}",
         tool = if .0 == "xfs" { "xfs_repair" } else { "e2fsck" }
     )]
     Damaged(String),
     #[error(
-        "there is {}, so the primary is probably damaged. {}, {OR_WIPE}",
+        "there is {}, so the primary is probably damaged. {BEFORE_A_REPAIR}. Then {}, {OR_WIPE}",
         Self::name_backup(*.0, .1), Self::repair(*.0, .1)
     )]
     Backup(u64, Backup),
@@ -57,10 +58,14 @@ pub enum Ban {
     #[error("the stage is read-only. Stage it writable once")]
     ReadOnly,
     #[error(
-        "the agent's config has filesystem.format = \"never\". Format it by hand, or change that"
+        "the agent's config has filesystem.format = \"never\". Only if it is known to be new, format \
+         it by hand or change that"
     )]
     Config,
-    #[error("it has the mount option x-blockagent.format=never. Format it by hand, or remove that")]
+    #[error(
+        "it has the mount option x-blockagent.format=never. Only if it is known to be new, format \
+         it by hand or remove that"
+    )]
     MountOption,
     #[error("a publish never formats. Stage the volume first")]
     Publish,
@@ -89,10 +94,10 @@ impl Refusal {
         match backup {
             Backup::Ext(superblock) => {
                 let size = superblock.block_size;
-                format!("Check it with e2fsck -b {} -B {size}", offset / size)
+                format!("check it with e2fsck -b {} -B {size}", offset / size)
             }
-            Backup::Xfs => "Check it with xfs_repair".into(),
-            Backup::Other(_) => "Repair it from that copy".into(),
+            Backup::Xfs => "check it with xfs_repair".into(),
+            Backup::Other(_) => "repair it from that backup".into(),
         }
     }
 }

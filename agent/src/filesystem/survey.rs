@@ -6,7 +6,7 @@ use std::{io, thread};
 
 use super::ext::{self, Journal};
 use super::raw::{Raw, block_of};
-use super::{MIB, xfs};
+use super::{Filesystem, Intent, MIB, xfs};
 use crate::lock;
 use crate::sys::direct::{BLOCK, Buffer, is_zero};
 
@@ -24,11 +24,8 @@ pub struct Survey {
     pub data: Vec<u64>,
     /// The first block of noise.
     pub noise: Option<u64>,
-    /// Something is where ext keeps its boot sectors and its primary superblock.
-    pub head_has_data: bool,
-    /// Some block is packed as text and tables are. All that mke2fs writes has many bytes of zeros
-    /// or ones.
-    pub has_dense_data: bool,
+    /// The first of `data` that the interrupted format, if there was one, would not have written.
+    pub foreign: Option<u64>,
     /// Read only for an interrupted ext format.
     pub journal: Journal,
 }
@@ -36,22 +33,37 @@ pub struct Survey {
 /// A second copy of a header, which outlives damage to the first.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Backup {
-    Ext(ext::Superblock),
+    Ext(Box<ext::Superblock>),
     Xfs,
     Other(&'static str),
 }
 
 impl Survey {
-    /// `marker` is the offset of an intact marker block, which is ours and so not data.
-    pub fn take(raw: &Raw, marker: Option<u64>) -> io::Result<Self> {
+    /// `marker` is the offset of an intact marker block, which is ours and so not data. `intent` is
+    /// the format that was begun.
+    pub fn take(raw: &Raw, marker: Option<u64>, intent: Option<Intent>) -> io::Result<Self> {
         let survey = Mutex::new(Self::default());
-        read_each(raw, &samples(raw.size), |start, bytes| {
+        let visit = |start: u64, bytes: &[u8]| {
             for (offset, block) in (start..).step_by(BLOCK).zip(bytes.chunks(BLOCK)) {
                 if Some(offset) != marker && !is_zero(block) {
-                    lock(&survey).note(offset, block);
+                    lock(&survey).note(offset, block, raw.size, intent);
                 }
             }
-        })?;
+        };
+        read_each(raw, &samples(raw.size), visit)?;
+        // An image says where its data is, so none of that need go unseen.
+        let may_be_empty = || {
+            let survey = lock(&survey);
+            survey.foreign.or(survey.noise).is_none()
+        };
+        let (mut at, is_image) = (0, raw.is_image()?);
+        while is_image
+            && may_be_empty()
+            && let Some(extent) = raw.next_extent(at)?
+        {
+            at = extent.end.min(extent.start + HEAD);
+            visit(extent.start, &raw.read(extent.start, (at - extent.start) as usize)?);
+        }
         let mut survey = std::mem::take(&mut *lock(&survey));
         survey.data.sort_unstable();
         survey.data.dedup();
@@ -69,23 +81,40 @@ impl Survey {
     }
 
     /// Blocks come in any order.
-    fn note(&mut self, offset: u64, block: &[u8]) {
+    fn note(&mut self, offset: u64, block: &[u8], size: u64, intent: Option<Intent>) {
+        let keep_first =
+            |first: &mut Option<u64>| *first = Some(first.map_or(offset, |it| it.min(offset)));
         if is_noise(block) {
-            self.noise = Some(self.noise.map_or(offset, |first| first.min(offset)));
-            return;
+            return keep_first(&mut self.noise);
         }
         self.data.push(offset);
-        let filler = || block.iter().filter(|&&byte| byte == 0 || byte == 0xFF).count();
-        self.has_dense_data = self.has_dense_data || filler() < block.len() / 8;
-        if offset == 0 {
-            let mut head = block.chunks(1024).take(2);
-            self.head_has_data = head.any(|part| !is_zero(part) && !is_noise(part));
+        // mkfs may write part of a block, and leave the rest as a new EBS volume has it.
+        let others = intent.map(|intent| not_written_by(intent, block, offset, size));
+        match others {
+            Some(others) if others.is_empty() => {}
+            Some(others) if others.iter().all(|part| is_noise(part)) => keep_first(&mut self.noise),
+            _ => keep_first(&mut self.foreign),
         }
         // The first sectors hold primaries.
         for at in (0..block.len()).step_by(512).filter(|&at| offset + at as u64 >= 2048) {
             self.backups.extend(recognise(&block[at..]).map(|backup| (offset + at as u64, backup)));
         }
     }
+}
+
+/// The parts of a block that are neither zeros nor what that format would write there.
+fn not_written_by(intent: Intent, block: &[u8], offset: u64, size: u64) -> Vec<&[u8]> {
+    let is_xfs = intent.filesystem == Filesystem::Xfs;
+    let is_debris = |part: &[u8], at| match is_xfs {
+        true => part.try_into().is_ok_and(|it| xfs::debris::is_debris(it, intent.uuid)),
+        false => part.try_into().is_ok_and(|it| ext::debris::is_debris(it, at, size, intent.uuid)),
+    };
+    let unit = if is_xfs { xfs::debris::UNIT } else { ext::debris::UNIT };
+    let parts = block.chunks(unit).zip((offset..).step_by(unit));
+    parts
+        .filter(|&(part, at)| !is_zero(part) && !is_debris(part, at))
+        .map(|(part, _)| part)
+        .collect()
 }
 
 /// Reads several samples at once, since most are so short that a read is all latency.
@@ -125,7 +154,7 @@ fn recognise(sector: &[u8]) -> Option<Backup> {
     ];
     let other =
         magics.iter().find(|(at, magic, _)| sector.get(*at..at + magic.len()) == Some(magic));
-    (ext::Superblock::parse(sector).map(Backup::Ext))
+    (ext::Superblock::parse(sector).map(|it| Backup::Ext(it.into())))
         .or_else(|| xfs::Superblock::parse(sector).map(|_| Backup::Xfs))
         .or(other.map(|(.., name)| Backup::Other(name)))
 }
@@ -188,7 +217,10 @@ mod tests {
             }
             blocks.sort_unstable();
             blocks.dedup();
-            assert_eq!(Survey::take(&Raw::reader(&image.0).unwrap(), None).unwrap().data, blocks);
+            assert_eq!(
+                Survey::take(&Raw::reader(&image.0).unwrap(), None, None).unwrap().data,
+                blocks
+            );
         }
     }
 

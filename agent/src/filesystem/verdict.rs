@@ -53,17 +53,18 @@ pub fn verdict(evidence: &Evidence, policy: Policy) -> Verdict {
         Contents::Holes => allow(ProvenEmpty { debris: Vec::new(), zeroed: true }, policy),
         Contents::Other { unfinished_xfs, survey } => {
             let intent = policy.history.formatting.or(evidence.marker);
-            let is_debris = |intent: Intent| match intent.filesystem {
+            let is_unfinished = |intent: Intent| match intent.filesystem {
                 Filesystem::Xfs if unfinished_xfs.is_some() => {
                     *unfinished_xfs == Some(intent.uuid)
                         && signatures.iter().all(|s| s.name == "xfs")
                 }
-                // After a power cut, any of mkfs's writes may be missing. Only we write to an image.
+                // After a power cut, any of mkfs's writes may be missing. Unlike a disk, an image
+                // is read whole, so a filesystem that has been used shows by its log and its files.
                 Filesystem::Xfs => signatures.is_empty() && policy.history.formatting.is_some(),
-                _ => signatures.is_empty() && is_ext_debris(survey, intent, policy),
+                _ => signatures.is_empty() && is_unfinished_ext(survey, intent, policy),
             };
-            let checked = match !policy.history.used && intent.is_some_and(is_debris) {
-                true => Ok(()),
+            let checked = match !policy.history.used && intent.is_some_and(is_unfinished) {
+                true => check_unwritten(survey.foreign, survey, policy),
                 false => check_blank(&signatures, survey, policy),
             };
             checked
@@ -107,15 +108,21 @@ fn check_unsigned(signatures: &[&Signature]) -> Result<(), Refusal> {
 
 fn check_blank(signatures: &[&Signature], survey: &Survey, policy: Policy) -> Result<(), Refusal> {
     check_unsigned(signatures)?;
-    let backup = survey.backups.first().map(|(at, backup)| Refusal::Backup(*at, backup.clone()));
-    let data = survey.data.first().copied().map(Refusal::Data);
-    let noise = survey.noise.filter(|_| !policy.noise_is_blank).map(Refusal::Noise);
-    backup.or(data).or(noise).map_or(Ok(()), Err)
+    match survey.backups.first() {
+        Some((at, backup)) => Err(Refusal::Backup(*at, backup.clone())),
+        None => check_unwritten(survey.data.first().copied(), survey, policy),
+    }
 }
 
-/// mke2fs writes the primary superblock last. A marker may be stale, so anything that this one run
-/// would not have left, above all a journal that has been used, belongs to someone else.
-fn is_ext_debris(survey: &Survey, intent: Intent, policy: Policy) -> bool {
+/// `data` is the first block that nothing excuses.
+fn check_unwritten(data: Option<u64>, survey: &Survey, policy: Policy) -> Result<(), Refusal> {
+    let noise = survey.noise.filter(|_| !policy.noise_is_blank).map(Refusal::Noise);
+    data.map(Refusal::Data).or(noise).map_or(Ok(()), Err)
+}
+
+/// mke2fs writes the primary superblock last. A marker may be stale, so a filesystem that has another
+/// UUID, or a journal that has been used, belongs to someone else.
+fn is_unfinished_ext(survey: &Survey, intent: Intent, policy: Policy) -> bool {
     let is_ours =
         |(_, backup): &(u64, Backup)| matches!(backup, Backup::Ext(it) if it.uuid == intent.uuid);
     let journal_is_unused = match survey.journal {
@@ -123,11 +130,7 @@ fn is_ext_debris(survey: &Survey, intent: Intent, policy: Policy) -> bool {
         Journal::Missing => survey.backups.is_empty() || policy.history.formatting.is_some(),
         Journal::Used => false,
     };
-    journal_is_unused
-        && survey.backups.iter().all(is_ours)
-        && !survey.head_has_data
-        && !survey.has_dense_data
-        && (survey.noise.is_none() || policy.noise_is_blank)
+    journal_is_unused && survey.backups.iter().all(is_ours)
 }
 
 /// ext's backups vouch for nothing once the journal has gone, so they go first. XFS's primary

@@ -38,12 +38,12 @@ fn marked(filesystem: Filesystem, evidence: Evidence) -> Evidence {
 }
 
 fn ext_debris(uuid: Uuid, journal: Journal) -> Survey {
-    let backups = vec![(1 << 27, Backup::Ext(ext_superblock(uuid)))];
+    let backups = vec![(1 << 27, Backup::Ext(ext_superblock(uuid).into()))];
     Survey { backups, data: vec![4096, 1 << 27], journal, ..Survey::default() }
 }
 
 fn unfinished_xfs(uuid: Uuid) -> Evidence {
-    let survey = Survey { data: vec![0], head_has_data: true, ..Survey::default() };
+    let survey = Survey { data: vec![0], ..Survey::default() };
     let contents = Contents::Other { unfinished_xfs: Some(uuid), survey };
     signed(signature("xfs"), Evidence { contents, ..Evidence::of_holes() })
 }
@@ -116,8 +116,11 @@ fn a_marker_excuses_only_the_debris_of_its_own_mkfs() {
         (ext4(ext_debris(OURS, Journal::Missing)), "backup superblock"),
         (ext4(ext_debris(THEIRS, Journal::Fresh)), "backup superblock"),
         (ext4(Survey { journal: Journal::Used, ..data() }), "unknown data"),
-        (ext4(Survey { has_dense_data: true, ..data() }), "unknown data"),
-        (ext4(Survey { head_has_data: true, ..data() }), "unknown data"),
+        (ext4(Survey { foreign: Some(4096), ..data() }), "unknown data"),
+        (
+            ext4(Survey { foreign: Some(8192), ..ext_debris(OURS, Journal::Fresh) }),
+            "data at byte 8192",
+        ),
         (ext4(Survey { noise: Some(0), ..Survey::default() }), "random bytes"),
         (signed(signature("btrfs"), ext4(data())), "btrfs"),
         (xfs(unfinished_xfs(OURS)), "FORMAT"),

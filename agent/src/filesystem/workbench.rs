@@ -1,10 +1,10 @@
 //! Runs the tools on an unmounted device.
 
 use super::raw::Raw;
-use super::{Error, Superblock};
+use super::{Error, Superblock, ext};
 use crate::device::BlockDevice;
 use crate::id::VolumeId;
-use crate::sys::{Doing, Failure};
+use crate::sys::{self, Doing, Failure};
 use crate::tool::{self, Exit, Program, Tool, Tools};
 
 pub struct Workbench<'a> {
@@ -16,7 +16,7 @@ pub struct Workbench<'a> {
 impl Workbench<'_> {
     /// Repairs what is safe to repair unattended in an ext filesystem. XFS is never repaired.
     pub fn check(&self) -> Result<(), Error> {
-        let exit = self.run(&self.program(Tool::E2fsck)?, vec!["-fp".into()])?;
+        let exit = self.run(&self.program(Tool::E2fsck)?, vec!["-fp".into()], None)?;
         crate::crash::point("check.ran");
         match exit.code {
             // 1 and 2 say that errors were corrected.
@@ -25,6 +25,16 @@ impl Workbench<'_> {
                 Err(Error::NeedsRepair { device: self.device.lasting_name.clone(), exit })
             }
             _ => Err(self.failed(Tool::E2fsck, exit)),
+        }
+    }
+
+    /// Fails unless an ext filesystem has no errors. Unlike [`Self::check`] it writes nothing, not
+    /// even the flag that would make every later stage demand a repair.
+    pub fn check_read_only(&self) -> Result<(), Error> {
+        let exit = self.run(&self.program(Tool::E2fsck)?, vec!["-fn".into()], None)?;
+        match exit.code {
+            0 => Ok(()),
+            _ => Err(Error::UnfitToGrow { device: self.device.lasting_name.clone(), exit }),
         }
     }
 
@@ -39,23 +49,35 @@ impl Workbench<'_> {
         }
     }
 
-    /// Adds the device as the last argument.
-    pub(super) fn run(&self, program: &Program, mut args: Vec<String>) -> Result<Exit, Error> {
+    /// The device follows `options`, and `operand` follows the device.
+    pub(super) fn run(
+        &self,
+        program: &Program,
+        options: Vec<String>,
+        operand: Option<String>,
+    ) -> Result<Exit, Error> {
         self.claim(program.tool)?;
-        let node = self.device.node.to_string();
-        args.push(node.clone());
-        let Exit { code, output } = self.tools.run(self.id, program, &args)?;
+        let path = sys::fd_path(&self.device.file).display().to_string();
+        let args: Vec<_> = options.into_iter().chain([path.clone()]).chain(operand).collect();
+        let Exit { code, output } = self.tools.run(self.id, program, &args, &self.device.file)?;
         Ok(Exit {
             code,
-            output: output.replace(&node, &self.device.lasting_name.to_string_lossy()),
+            output: output.replace(&path, &self.device.lasting_name.to_string_lossy()),
         })
     }
 
     /// The primary superblock that a tool has left, once that is on the disk.
-    pub(super) fn read_back(&self) -> Result<Option<Superblock>, Failure> {
+    pub fn read_back(&self) -> Result<Option<Superblock>, Failure> {
         self.device.flush()?;
         let read = Raw::reader(&self.device.file).and_then(|raw| Superblock::read(&raw));
         read.doing(format_args!("read {} back", self.device.node))
+    }
+
+    pub fn ext_superblock(&self) -> Result<Option<ext::Superblock>, Failure> {
+        Ok(match self.read_back()? {
+            Some(Superblock::Ext(superblock)) => Some(superblock),
+            _ => None,
+        })
     }
 
     pub(super) fn failed(&self, tool: Tool, exit: Exit) -> Error {

@@ -71,6 +71,10 @@ impl Tracer {
         volumes.remove(id).into_iter().flat_map(|it| it.keys).for_each(|key| program.stop(key));
     }
 
+    pub fn has_seen_writes_fail(&self, id: &VolumeId) -> bool {
+        self.tallies(id).is_some_and(|[_, write, flush, _]| write.errors + flush.errors > 0)
+    }
+
     /// `None` unless the volume is traced.
     pub fn tallies(&self, id: &VolumeId) -> Option<Tallies> {
         let Self::On(state) = self else { return None };

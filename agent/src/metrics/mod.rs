@@ -14,6 +14,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
 };
 
+use tokio::time::timeout;
 use tonic::Code;
 
 use self::ebs::Ebs;
@@ -21,7 +22,7 @@ use self::sheet::Sheet;
 use crate::device::Node;
 use crate::device::ebs::Statistics;
 use crate::id::{Kind, VolumeId};
-use crate::threads::Threads;
+use crate::pool::Pool;
 use crate::volume::{Report, Volumes};
 
 const SECONDS: [f64; 16] = [
@@ -37,8 +38,6 @@ pub struct Metrics {
     results: IntCounterVec,
     disk_waits: Histogram,
     refusals: IntCounter,
-    /// Asks the pool's filesystem for its space, which may hang.
-    pool_reader: Threads,
 }
 
 impl Metrics {
@@ -58,7 +57,6 @@ impl Metrics {
             results: IntCounterVec::new(results, &["operation", "result"])?,
             disk_waits: Histogram::with_opts(waits)?,
             refusals: IntCounter::new("blockagent_format_refusals_total", refusals)?,
-            pool_reader: Threads::new(1),
         };
         metrics.registry.register(Box::new(metrics.durations.clone()))?;
         metrics.registry.register(Box::new(metrics.results.clone()))?;
@@ -94,11 +92,9 @@ impl Metrics {
         };
         self.volumes.each_report(self.volumes.ids(kind), describe).await;
         self.ebs.describe(&mut sheet, questions.unwrap_or_default()).await;
-        if kind != Some(Kind::Disk)
-            && let Ok(Some(space)) =
-                tokio::time::timeout(LONGEST_WAIT_FOR_THE_POOL, self.pool_space()).await
-        {
-            volumes::describe_pool(&mut sheet, &space);
+        if kind != Some(Kind::Disk) {
+            let space = timeout(LONGEST_WAIT_FOR_THE_POOL, self.volumes.read_pool(Pool::space));
+            volumes::describe_pool(&mut sheet, space.await.ok().and_then(Result::ok).as_ref());
         }
         let mut page = String::new();
         if let Err(error) = TextEncoder::new().encode_utf8(&self.registry.gather(), &mut page) {
@@ -112,11 +108,6 @@ impl Metrics {
         let disks = self.volumes.staged().into_iter().filter(|it| it.id.kind() == Kind::Disk);
         let ebs = disks.filter(|it| Node::numbered(it.disk).is_some_and(|disk| disk.is_ebs()));
         self.ebs.ask(ebs.map(|it| (it.id, it.device)), Statistics::read)
-    }
-
-    async fn pool_space(&self) -> Option<crate::pool::Space> {
-        let volumes = Arc::clone(&self.volumes);
-        self.pool_reader.run(move || volumes.pool.space().ok()).await?
     }
 }
 

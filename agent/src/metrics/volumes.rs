@@ -52,7 +52,15 @@ pub fn describe(sheet: &mut Sheet, report: &Report) {
     }
 }
 
-pub fn describe_pool(sheet: &mut Sheet, space: &Space) {
+/// `space` is `None` while the pool is unavailable.
+pub fn describe_pool(sheet: &mut Sheet, space: Option<&Space>) {
+    sheet.gauge(
+        "blockagent_pool_up",
+        "Whether the pool is there, and answers.",
+        &[],
+        f64::from(space.is_some()),
+    );
+    let Some(space) = space else { return };
     let gauges = [
         ("blockagent_pool_size_bytes", "The size of the pool's filesystem.", space.total),
         ("blockagent_pool_free_bytes", "Free space on the pool's filesystem.", space.free),

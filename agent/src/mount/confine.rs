@@ -99,9 +99,18 @@ impl Roots {
 
     /// A path from the mount table as a caller would spell it, if it is beneath a root.
     pub fn as_configured(&self, real: &Path) -> Option<PathBuf> {
+        self.root_of(real).map(|(root, beneath)| root.join(beneath))
+    }
+
+    /// The part of a path from the mount table that follows its root, if it is beneath one.
+    pub fn beneath<'a>(&self, real: &'a Path) -> Option<&'a Path> {
+        self.root_of(real).map(|(_, beneath)| beneath)
+    }
+
+    fn root_of<'a>(&self, real: &'a Path) -> Option<(&Path, &'a Path)> {
         self.0.iter().find_map(|root| {
             let beneath = real.strip_prefix(fs::canonicalize(root).ok()?).ok()?;
-            beneath.file_name().map(|_| root.join(beneath))
+            beneath.file_name().map(|_| (root.as_path(), beneath))
         })
     }
 

@@ -27,13 +27,17 @@ pub enum Error {
         "{path} is not empty, and a mount would hide what is there. Move that, or use another path"
     )]
     NotEmpty { path: PathBuf },
-    #[error("{path} is not {wanted}. Remove it, or use another path")]
+    #[error("{path} is not {wanted}. Move it away, or use another path")]
     WrongShape { path: PathBuf, wanted: Shape },
-    #[error("something else is mounted at {path}. Unmount that, or use another path")]
+    #[error(
+        "something else is mounted at {path}. Use another path, or unmount that if nothing needs it"
+    )]
     Occupied { path: PathBuf },
     #[error("{path} is no longer a mount of this volume; try again")]
     Moved { path: PathBuf },
-    #[error("{path} is busy. Stop what is using it (fuser -m shows that), and try again")]
+    #[error(
+        "{path} is busy. Let what is using it finish, or shut that down (fuser -m shows it), and try again"
+    )]
     Busy { path: PathBuf },
     #[error("this kernel has no {0} driver. Load or install its module")]
     NoDriver(&'static str),

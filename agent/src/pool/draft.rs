@@ -30,6 +30,9 @@ impl Pool {
         record: Record,
         source: Option<(&Entry, &Image)>,
     ) -> Result<Draft<'_>, Error> {
+        self.require_identity()?;
+        // Like the reserve, it comes before a new volume. A pool that lacks room for it says so next.
+        drop(self.restore_headroom());
         let size = record.size_bytes;
         let data_bytes = source.map_or(Ok(0), |(_, image)| image.data_bytes())?;
         // A preallocated volume may not share blocks: overwriting those would need new ones.
@@ -55,6 +58,10 @@ impl Pool {
         let file = made.and_then(|()| options.open(folder.join("image")));
         let image =
             draft.image.insert(Image { file: file.map_err(|error| classify(error, size))? });
+        let copies_on_write = shares_blocks && source.is_some_and(|(_, it)| it.copies_on_write());
+        if let Err(error) = image.set_copy_on_write(copies_on_write) {
+            tracing::warn!(volume_id = %id, "cannot set NOCOW on its image: {error}");
+        }
         image.resize(size, draft.record.preallocated)?;
         crash::point("pool.draft_made");
         Ok(draft)
@@ -67,6 +74,10 @@ impl Pool {
 }
 
 impl Draft<'_> {
+    pub fn id(&self) -> &VolumeId {
+        &self.id
+    }
+
     pub(super) fn is_preallocated(&self) -> bool {
         self.record.preallocated
     }
@@ -81,6 +92,7 @@ impl Draft<'_> {
         store::write(&draft.join("record.json"), &self.record, Sync::Durable)
             .map_err(|failure| classify(failure.cause, 0))?;
         crash::point("pool.draft_whole");
+        self.pool.check_present()?;
         fs::rename(&draft, &folder).map_err(|error| classify(error, 0))?;
         crash::point("pool.draft_renamed");
         if let Err(failure) = self.pool.confirm(&self.id) {

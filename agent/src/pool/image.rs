@@ -4,15 +4,15 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
+use std::time::SystemTime;
 
-use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
-use rustix::io::Errno;
+use rustix::fs::{FallocateFlags, fallocate};
 
 use super::space::Charge;
 use super::{Entry, Error, Pool};
 use crate::crash;
 use crate::id::VolumeId;
-use crate::sys::{Doing, Failure, found};
+use crate::sys::{Doing, Failure, extents, found};
 
 pub struct Image {
     pub file: File,
@@ -31,13 +31,11 @@ pub(super) fn is_only_link(image: &Metadata) -> bool {
 impl Image {
     /// The first stretch of data at or after `from`.
     pub(super) fn next_extent(&self, from: u64) -> Result<Option<Range<u64>>, Failure> {
-        let extent = match seek(&self.file, SeekFrom::Data(from)) {
-            Err(Errno::NXIO) => Ok(None),
-            start => {
-                start.and_then(|start| Ok(Some(start..seek(&self.file, SeekFrom::Hole(start))?)))
-            }
-        };
-        extent.doing("find the data in an image")
+        extents::next(&self.file, from).doing("find the data in an image")
+    }
+
+    pub fn modified(&self) -> Result<SystemTime, Failure> {
+        self.file.metadata().and_then(|it| it.modified()).doing("examine an image")
     }
 
     pub fn is_all_holes(&self) -> Result<bool, Failure> {
@@ -87,7 +85,20 @@ impl Pool {
     /// Never makes one: an empty image in place of a lost one would pass for a new volume.
     pub fn image(&self, id: &VolumeId, entry: &Entry) -> Result<Image, Error> {
         self.check_image(id, entry)?;
-        self.image_if_present(id)?.ok_or_else(|| Error::ImageMissing(self.image_path(id)))
+        let path = self.image_path(id);
+        // A pool that the kernel has made read-only must still give up its data.
+        let opened = match File::options().read(true).write(true).open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => File::open(&path),
+            opened => opened,
+        };
+        let file = found(opened).doing(format_args!("open {}", path.display()))?;
+        file.map(|file| Image { file }).ok_or(Error::ImageMissing(path))
+    }
+
+    /// As [`Self::image`], but only for reading.
+    pub fn source_image(&self, id: &VolumeId, entry: &Entry) -> Result<Image, Error> {
+        self.check_image(id, entry)?;
+        self.image_to_read(id)?.ok_or_else(|| Error::ImageMissing(self.image_path(id)))
     }
 
     pub fn check_image(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
@@ -99,14 +110,10 @@ impl Pool {
         }
     }
 
-    pub(super) fn image_if_present(&self, id: &VolumeId) -> Result<Option<Image>, Failure> {
+    pub(super) fn image_to_read(&self, id: &VolumeId) -> Result<Option<Image>, Failure> {
         let path = self.image_path(id);
-        // Teardown must work on a pool that the kernel has made read-only.
-        let opened = match File::options().read(true).write(true).open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => File::open(&path),
-            opened => opened,
-        };
-        Ok(found(opened).doing(format_args!("open {}", path.display()))?.map(|file| Image { file }))
+        let file = found(File::open(&path)).doing(format_args!("open {}", path.display()))?;
+        Ok(file.map(|file| Image { file }))
     }
 
     /// Fails as [`Self::grow`] would for lack of room.

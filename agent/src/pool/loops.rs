@@ -3,15 +3,16 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use loopdev::{LoopControl, LoopDevice};
 
 use super::{Entry, Error, Image, Pool};
-use crate::crash;
 use crate::device::{self, BlockDevice, Node};
 use crate::id::{VolumeId, digest};
-use crate::sys::loops::{self, Status};
+use crate::sys::loops::{self, Settings, Status};
 use crate::sys::{self, Doing, Failure};
+use crate::{crash, lock};
 
 /// A loop device whose queue settings we change is made for the purpose, from this index up, and
 /// removed afterwards: the settings would outlive a detach.
@@ -45,9 +46,22 @@ impl Pool {
             Some((device, status)) if is_tagged(&status) => {
                 return Err(Error::StillInUse(device.node));
             }
-            Some((device, _)) => return Err(Error::AttachedByOthers(device.node)),
+            Some((device, _)) => {
+                return Err(Error::AttachedByOthers {
+                    device: device.node,
+                    image: self.image_path(id),
+                });
+            }
             None => {
-                create(&image.file, record.sector_size, false, record.preallocated, &self.tag(id))?
+                let settings = Settings {
+                    sector_size: record.sector_size,
+                    read_only: false,
+                    direct_io: !image.copies_on_write(),
+                    tag: self.tag(id),
+                };
+                let device = create(&image.file, &settings, record.preallocated)?;
+                lock(&self.attached_files).insert(id.clone(), Arc::new(image.file));
+                device
             }
         };
         if record.preallocated && is_private(&device.node) {
@@ -64,7 +78,12 @@ impl Pool {
         id: &VolumeId,
         last_seen: Option<&Node>,
     ) -> Result<Option<BlockDevice>, Failure> {
-        Ok(self.find_without_record(id, last_seen)?.map(|(device, _)| device))
+        let found = self.find_without_record(id, last_seen)?;
+        if found.is_none() {
+            // Someone else has detached it.
+            lock(&self.attached_files).remove(id);
+        }
+        Ok(found.map(|(device, _)| device))
     }
 
     /// For a caller that has the image open, which would otherwise look like a loop device's hold.
@@ -83,6 +102,7 @@ impl Pool {
 
     /// Returns whether there was a device to detach.
     pub fn release(&self, id: &VolumeId, last_seen: Option<&Node>) -> Result<bool, Error> {
+        lock(&self.attached_files).remove(id);
         match self.find_without_record(id, last_seen)? {
             Some((device, status)) if is_tagged(&status) => detach(device).map(|()| true),
             _ => Ok(false),
@@ -94,10 +114,10 @@ impl Pool {
         id: &VolumeId,
         last_seen: Option<&Node>,
     ) -> Result<Option<(BlockDevice, Status)>, Failure> {
-        self.find(id, self.image_if_present(id).ok().flatten().as_ref(), last_seen)
+        self.find(id, self.image_to_read(id).ok().flatten().as_ref(), last_seen)
     }
 
-    fn find(
+    pub(super) fn find(
         &self,
         id: &VolumeId,
         image: Option<&Image>,
@@ -126,11 +146,11 @@ impl Pool {
 }
 
 /// Otherwise it is an operator's, who may be repairing the image.
-fn is_tagged(status: &Status) -> bool {
+pub(super) fn is_tagged(status: &Status) -> bool {
     status.tag().starts_with(TAG_PREFIX)
 }
 
-fn is_on(status: &Status, image: &Image) -> bool {
+pub(super) fn is_on(status: &Status, image: &Image) -> bool {
     image.file.metadata().is_ok_and(|file| status.backing() == (file.dev(), file.ino()))
 }
 
@@ -161,10 +181,8 @@ pub(super) fn first(
 
 pub(super) fn create(
     backing: &File,
-    sector_size: u32,
-    read_only: bool,
+    settings: &Settings,
     mut private: bool,
-    tag: &str,
 ) -> Result<BlockDevice, Error> {
     let control =
         LoopControl::open().doing("open /dev/loop-control (is the loop module loaded?)")?;
@@ -178,8 +196,8 @@ pub(super) fn create(
         if node.as_ref().is_some_and(is_leftover) {
             return Ok(None);
         }
-        let file = File::options().read(true).write(!read_only).open(&path)?;
-        loops::configure(&file, backing, sector_size, read_only, tag)?;
+        let file = File::options().read(true).write(!settings.read_only).open(&path)?;
+        loops::configure(&file, backing, settings)?;
         // Until the caller has it open, this keeps anyone from detaching it.
         io::Result::Ok(Some((node.ok_or(io::ErrorKind::NotFound)?, file)))
     };
@@ -251,7 +269,7 @@ pub fn refresh_size(device: &BlockDevice) -> Result<(), Failure> {
 
 /// Removes the free devices whose discard we have turned off, which newer kernels cannot turn on
 /// again. One is left if the agent is killed just after a detach, or if someone else detaches it.
-pub(super) fn remove_leftovers() {
+pub fn remove_leftovers() {
     for node in Node::all(|name| name.starts_with("loop")).unwrap_or_default() {
         if is_leftover(&node) {
             // This fails, as it should, if someone has it open.
@@ -271,7 +289,7 @@ fn is_private(node: &Node) -> bool {
     index(node) >= FIRST_PRIVATE_INDEX
 }
 
-fn backing_path(node: &Node) -> Option<String> {
+pub(super) fn backing_path(node: &Node) -> Option<String> {
     node.text("loop/backing_file").ok().flatten().filter(|path| !path.is_empty())
 }
 

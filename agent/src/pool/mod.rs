@@ -4,9 +4,13 @@
 //! `.tmp-<id>` and renamed when whole, and it is renamed back to be deleted. So a folder with its
 //! real name is complete, and any other is rubbish.
 
+mod btrfs;
 mod copy;
+mod discard;
 mod draft;
 mod features;
+mod headroom;
+mod identity;
 mod image;
 pub mod loops;
 #[cfg(test)]
@@ -14,21 +18,24 @@ mod property_tests;
 mod record;
 mod space;
 pub mod views;
+mod writers;
 
-use std::collections::BTreeMap;
-use std::fs;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use blockagent_proto::size::Size;
 
-pub use copy::Progress;
+pub use copy::{Progress, TRIAL_BYTES};
 pub use draft::Draft;
+pub use identity::Absence;
 pub use image::Image;
 pub use record::{ObjectName, Purpose, Record};
 pub use space::Space;
 
 use self::features::Features;
+use self::identity::Presence;
 use crate::device::{self, Node};
 use crate::id::{Kind, VolumeId};
 use crate::store::{self, Sync};
@@ -40,33 +47,49 @@ const MOST_ENTRIES: usize = 10_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error("the pool at {dir} is unavailable: {absence}. {}", absence.fix())]
+    Unavailable { dir: PathBuf, absence: Box<Absence> },
     #[error(
-        "the pool has room for {}, and this needs {}. Delete volumes or snapshots, or change \
-         pool.reserve or pool.overcommit in the agent's config", Size(*available), Size(*needed)
+        "the pool has room for {}, and this needs {}. Ask for less, enlarge its filesystem, or \
+         delete volumes or snapshots that are no longer needed. pool.reserve and pool.overcommit in \
+         the agent's config set the limit", Size(*available), Size(*needed)
     )]
     NoRoom { needed: u64, available: u64 },
     #[error(
-        "the pool's filesystem is full, down to its reserve. Free some space there, and try again"
+        "the pool's filesystem is full, down to its reserve. Run blockctl trim, enlarge it, or \
+         delete volumes or snapshots that are no longer needed"
     )]
     Full,
-    #[error("the pool has {MOST_ENTRIES} volumes and snapshots, which is the limit. Delete some")]
+    #[error(
+        "the pool has {MOST_ENTRIES} volumes and snapshots, which is the limit. Delete some that are no longer needed"
+    )]
     TooMany,
     #[error("the pool's filesystem cannot hold a file of {}. Ask for less", Size(*.0))]
     TooLarge(u64),
-    #[error("the image {0} is missing. Restore it from a backup, or delete the volume")]
+    #[error("the image {0} is missing. Put it back, or restore it from a backup")]
     ImageMissing(PathBuf),
     #[error(
-        "the image {path} has {size} bytes, but was made with {made}. Restore it from a backup, or \
-         delete the volume"
+        "the image {path} has {size} bytes, but was made with {made}. Keep a copy of it, and restore \
+         it from a backup"
     )]
     ImageShort { path: PathBuf, size: u64, made: u64 },
-    #[error("the record {0} is missing. Restore it from a backup, or remove its folder by hand")]
+    #[error(
+        "the record {0} is missing. Restore it from a backup. The image beside it still holds the \
+         data, so keep that"
+    )]
     RecordMissing(PathBuf),
-    #[error("someone else has attached the image to {0}. Detach that with losetup -d")]
-    AttachedByOthers(Node),
+    #[error(
+        "someone else has attached the image to {device}, so it was left alone. Once they have \
+         finished, losetup -j {image} shows their device, and losetup -d detaches it"
+    )]
+    AttachedByOthers { device: Node, image: PathBuf },
+    #[error(
+        "{by} has the image {path} open for writing, so it was left alone. Wait for that to finish"
+    )]
+    OpenForWriting { path: PathBuf, by: String },
     #[error(
         "{0} is still in use, most likely in another mount namespace or by a process that has it \
-         open. Stop that (lsns -t mnt and fuser help to find it), and try again"
+         open. Let that finish or shut it down (lsns -t mnt and fuser help to find it), and try again"
     )]
     StillInUse(Node),
     #[error("the copy was stopped")]
@@ -91,7 +114,15 @@ pub struct Pool {
     pub config: config::Pool,
     /// For listing and accounting. An operation reads its own entry from the disk.
     ledger: Mutex<Ledger>,
-    features: OnceLock<Features>,
+    features: Mutex<Option<Features>>,
+    presence: Mutex<Presence>,
+    /// Where `state_dir` keeps the pool's identity.
+    expected_path: PathBuf,
+    /// A killed agent may hold the folder's lock until its hung device answers.
+    predecessor_is_stuck: bool,
+    /// The very opens that our loop devices hold, through which the kernel tells at once that an
+    /// image has no other.
+    attached_files: Mutex<HashMap<VolumeId, Arc<File>>>,
 }
 
 #[derive(Default)]
@@ -105,28 +136,52 @@ struct Ledger {
 }
 
 impl Pool {
-    /// Clears what a crash left. The caller must be the only agent on this folder.
-    pub fn open(config: &config::Pool) -> Result<Self, Failure> {
-        let pool =
-            Self { config: config.clone(), ledger: Mutex::default(), features: OnceLock::new() };
-        loops::remove_leftovers();
-        let listing = || format!("list {}", config.dir.display());
-        for child in fs::read_dir(&config.dir).doing(listing())? {
+    /// Touches nothing in the pool: its first call does.
+    pub fn new(config: &config::Pool, state_dir: &Path, predecessor_is_stuck: bool) -> Self {
+        Self {
+            config: config.clone(),
+            ledger: Mutex::default(),
+            features: Mutex::default(),
+            presence: Mutex::default(),
+            expected_path: state_dir.join("pools/default.json"),
+            predecessor_is_stuck,
+            attached_files: Mutex::default(),
+        }
+    }
+
+    /// Reads the folder into the ledger, and clears what a crash left there.
+    fn load(&self) -> Result<(), Failure> {
+        *lock(&self.features) = None;
+        // Work that began before the pool went away may still have its draft.
+        let is_idle = lock(&self.ledger).promised == space::Charge::default();
+        let mut entries = BTreeMap::new();
+        let listing = || format!("list {}", self.config.dir.display());
+        for child in fs::read_dir(&self.config.dir).doing(listing())? {
             let name = child.doing(listing())?.file_name().to_string_lossy().into_owned();
             let id = VolumeId::new(name.trim_start_matches(DRAFT_PREFIX));
-            let cleared = match id.kind() {
-                Kind::Disk => continue,
-                _ if name.starts_with(DRAFT_PREFIX) => pool.discard_draft(&id).map_err(Error::from),
-                _ => pool.get(&id).and_then(|_| {
-                    Ok(store::remove(&store::draft_of(&pool.record_path(&id)), Sync::Volatile)
-                        .map(drop)?)
-                }),
+            let mut load = || -> Result<(), Error> {
+                if name.starts_with(DRAFT_PREFIX) {
+                    return Ok(if is_idle { self.discard_draft(&id) } else { Ok(()) }?);
+                }
+                let entry = entries.entry(id.clone()).or_default();
+                *entry = self.read(&id)?;
+                for unfinished in ["record.draft", btrfs::NEW_IMAGE].into_iter().filter(|_| is_idle)
+                {
+                    store::remove(&self.folder(&id).join(unfinished), Sync::Volatile)?;
+                }
+                Ok(())
             };
-            if let Err(error) = cleared {
+            if id.kind() != Kind::Disk
+                && let Err(error) = load()
+            {
                 tracing::error!(volume_id = %id, "{error}");
             }
         }
-        Ok(pool)
+        lock(&self.ledger).entries = entries;
+        if let Err(error) = self.protect_attached_images() {
+            tracing::error!("{error}");
+        }
+        Ok(())
     }
 
     /// For the operation whose turn it is on `id`.
@@ -134,6 +189,7 @@ impl Pool {
         let read = self.peek(id);
         let entries = &mut lock(&self.ledger).entries;
         match &read {
+            Err(Error::Unavailable { .. }) => None,
             Ok(None) => entries.remove(id),
             Ok(entry) => entries.insert(id.clone(), entry.clone()),
             Err(_) => entries.insert(id.clone(), entries.get(id).cloned().flatten()),
@@ -146,6 +202,15 @@ impl Pool {
         if id.kind() == Kind::Disk {
             return Ok(None);
         }
+        self.check_present()?;
+        match self.read(id) {
+            Ok(Some(entry)) => Ok(Some(entry)),
+            // The pool may have gone just now.
+            missing_or_failed => self.check_present().and(missing_or_failed),
+        }
+    }
+
+    fn read(&self, id: &VolumeId) -> Result<Option<Entry>, Error> {
         let (folder, path) = (self.folder(id), self.record_path(id));
         let stat = |path: &Path| {
             found(fs::metadata(path)).doing(format_args!("examine {}", path.display()))
@@ -175,7 +240,7 @@ impl Pool {
         lock(&self.ledger).entries.keys().filter(|id| id.kind() == kind).cloned().collect()
     }
 
-    /// Writes the record if `change` alters it.
+    /// Writes the record if `change` alters it. Returns once the record is on disk.
     pub fn update(
         &self,
         id: &VolumeId,
@@ -190,43 +255,29 @@ impl Pool {
             entry.record = record;
             self.note(id, entry);
         }
-        Ok(())
+        store::confirm(&self.record_path(id))
     }
 
     /// Returns whether there was anything to delete.
     pub fn delete(&self, id: &VolumeId) -> Result<bool, Error> {
         let exists = self.get(id)?.is_some();
-        self.discard_draft(id)?;
+        let folder = self.folder(id);
         if exists {
-            let folder = self.folder(id);
+            self.discard_draft(id)?;
             fs::rename(&folder, self.draft_folder(id))
                 .doing(format_args!("remove {}", folder.display()))?;
             lock(&self.ledger).entries.remove(id);
             crash::point("pool.delete_renamed");
             store::sync_parent(&folder, Sync::Durable)?;
-            self.discard_draft(id)?;
         }
+        // An earlier call may have got no further than the rename.
+        store::confirm(&folder)?;
+        self.discard_draft(id)?;
         Ok(exists)
     }
 
     fn note(&self, id: &VolumeId, entry: &Entry) {
         lock(&self.ledger).entries.insert(id.clone(), Some(entry.clone()));
-    }
-
-    fn discard_draft(&self, id: &VolumeId) -> Result<(), Failure> {
-        let folder = self.draft_folder(id);
-        // XFS frees a deleted file's blocks in the background, but a truncated one's at once. An
-        // image that is open is being restored from, and must stay whole.
-        if let Ok(image) = fs::File::options().write(true).open(folder.join("image"))
-            && fs::metadata(folder.join("image")).is_ok_and(|it| image::is_only_link(&it))
-            && crate::sys::fs::is_sole_opener(&image)
-        {
-            drop(image.set_len(0));
-            crash::point("pool.draft_emptied");
-        }
-        found(fs::remove_dir_all(&folder))
-            .map(drop)
-            .doing(format_args!("remove {}", folder.display()))
     }
 
     fn folder(&self, id: &VolumeId) -> PathBuf {

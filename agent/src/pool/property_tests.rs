@@ -28,7 +28,7 @@ prop_compose! {
             preallocated,
             purpose: filesystem.map_or(Purpose::Block, Purpose::Filesystem),
             source: source.map(VolumeId::new),
-            history: History { used, needs_check, formatting: filesystem.flatten().map(intent) },
+            history: History { used, needs_check, formatting: filesystem.flatten().map(intent), failed_growth: pending_size_bytes },
             pending_size_bytes,
         }
     }

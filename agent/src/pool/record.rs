@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::filesystem::{Filesystem, History};
 use crate::id::VolumeId;
+use crate::store;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -21,6 +22,10 @@ pub struct Record {
     pub history: History,
     /// A size that was refused while the volume was published.
     pub pending_size_bytes: Option<u64>,
+}
+
+impl store::Format for Record {
+    const VERSION: u32 = 1;
 }
 
 /// What a volume was created for.

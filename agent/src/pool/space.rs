@@ -1,7 +1,8 @@
 //! The pool's accounting: a reserve that stays free, and a limit on overcommit.
 
-use std::mem;
+use std::{fs, mem};
 
+use super::image::sizes;
 use super::{Entry, Error, Ledger, MOST_ENTRIES, Pool};
 use crate::config::Reserve;
 use crate::id::{Kind, VolumeId};
@@ -16,6 +17,8 @@ pub struct Space {
     pub overcommit: f64,
     /// The sizes of all volumes, and the data in all snapshots.
     pub provisioned: u64,
+    /// What files other than the images take. It is measured only where there is no overcommit.
+    pub taken_by_others: u64,
     pub volumes: usize,
     pub snapshots: usize,
 }
@@ -29,8 +32,8 @@ impl Space {
     /// The largest sparse volume that can be made. Other users of the filesystem lower it too.
     pub fn available(&self) -> u64 {
         let scaled = |bytes: u64| (bytes as f64 * self.overcommit) as u64;
-        let unpromised =
-            scaled(self.total.saturating_sub(self.reserve)).saturating_sub(self.provisioned);
+        let holds = self.total.saturating_sub(self.reserve).saturating_sub(self.taken_by_others);
+        let unpromised = scaled(holds).saturating_sub(self.provisioned);
         whole_mebibytes(unpromised.min(scaled(self.spare())))
     }
 
@@ -47,6 +50,16 @@ impl Space {
     pub fn is_nearly_full(&self) -> bool {
         self.spare() < self.total / 20
     }
+
+    /// Under a tenth is left, so space that volumes no longer use is worth taking back.
+    pub fn is_low(&self) -> bool {
+        self.spare() < self.total / 10
+    }
+
+    /// Writes to a sparse volume's holes fail, or are about to.
+    pub fn is_full(&self) -> bool {
+        self.free < 1 << 20
+    }
 }
 
 fn whole_mebibytes(bytes: u64) -> u64 {
@@ -54,7 +67,7 @@ fn whole_mebibytes(bytes: u64) -> u64 {
 }
 
 /// What an operation adds to the pool.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Charge {
     pub provisioned: u64,
     /// What it will write or allocate at once.
@@ -81,9 +94,32 @@ impl Drop for Promise<'_> {
 }
 
 impl Pool {
-    pub fn space(&self) -> Result<Space, Failure> {
-        let space = self.filesystem_space()?;
+    pub fn space(&self) -> Result<Space, Error> {
+        self.check_present()?;
+        let space = self.measure()?;
         Ok(lock(&self.ledger).count(space))
+    }
+
+    /// With no overcommit every promise must be kept, so what others have taken is not the pool's
+    /// to promise.
+    fn measure(&self) -> Result<Space, Failure> {
+        if self.config.overcommit > 1.0 {
+            return self.filesystem_space();
+        }
+        // Blocks that a copy shares would count twice, and hide as much of what others have taken.
+        let skips_copies =
+            self.is_on_system_filesystem() && self.features().is_ok_and(|it| it.reflink);
+        let counts = |entry: &Entry| {
+            !skips_copies || entry.record.source.is_none() || entry.record.preallocated
+        };
+        let ledger = lock(&self.ledger);
+        let counted = ledger.entries.iter().filter(|(_, entry)| entry.as_ref().is_some_and(counts));
+        let images: Vec<_> = counted.map(|(id, _)| self.image_path(id)).collect();
+        drop(ledger);
+        let held: u64 = images.iter().flat_map(fs::symlink_metadata).map(|it| sizes(&it).1).sum();
+        let space = self.filesystem_space()?;
+        let taken_by_others = space.total.saturating_sub(space.free).saturating_sub(held);
+        Ok(Space { taken_by_others, ..space })
     }
 
     /// Without the ledger's part, which takes time for every entry.
@@ -99,7 +135,7 @@ impl Pool {
     }
 
     pub(super) fn promise(&self, charge: Charge) -> Result<Promise<'_>, Error> {
-        self.promise_within(|| self.filesystem_space(), charge)
+        self.promise_within(|| self.measure(), charge)
     }
 
     /// The ledger is not locked during `measure`, which may hang.
@@ -161,11 +197,7 @@ mod tests {
     const GIB: u64 = 1 << 30;
 
     fn empty_pool() -> Pool {
-        Pool {
-            config: Default::default(),
-            ledger: Default::default(),
-            features: Default::default(),
-        }
+        Pool::new(&Default::default(), "/nowhere".as_ref(), false)
     }
 
     fn all_free() -> Result<Space, Failure> {

@@ -8,6 +8,7 @@ use std::path::Path;
 use super::{Error, loops};
 use crate::device::{BlockDevice, Node};
 use crate::id::{VolumeId, digest};
+use crate::sys::loops::Settings;
 use crate::sys::{Doing, Failure, direct};
 
 /// The views of one volume.
@@ -27,7 +28,13 @@ impl Views {
         let sector_size = device.node.whole().value("queue/logical_block_size").unwrap_or(512);
         let backing =
             direct::reopen(&device.file, false, 0).doing(format_args!("open {}", device.node))?;
-        loops::create(&backing, sector_size as u32, true, false, &self.tag(Some(target)))
+        let settings = Settings {
+            sector_size: sector_size as u32,
+            read_only: true,
+            direct_io: true,
+            tag: self.tag(Some(target)),
+        };
+        loops::create(&backing, &settings, false)
     }
 
     /// Detaches the view for `target`, or all of them. Returns whether there were any.

@@ -1,32 +1,43 @@
 //! Records: one versioned JSON file each, replaced in one step.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::crash;
 use crate::sys::{Doing, Failure, found};
+use crate::{crash, lock};
 
-/// The newest format that this release reads, and the one that it writes.
-const VERSION: u32 = 1;
+/// A kind of record. Each kind has its own format version, so that raising one leaves the others
+/// readable by earlier releases.
+pub trait Format: Serialize + DeserializeOwned {
+    /// The version that this release writes. The type must deserialize from every earlier one too.
+    const VERSION: u32;
+}
+
+/// The paths whose folder this process has synced since it last changed them.
+static SYNCED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+/// Forgetting a path costs one more sync.
+const MAX_SYNCED: usize = 2048;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
         "the record {path} is corrupt ({reason}) and was left as it is. Restore it from a backup, \
-         or repair it by hand"
+         or correct it by hand"
     )]
     Corrupt { path: PathBuf, reason: String },
     #[error(
-        "the record {path} has format version {version}, and this release reads up to {VERSION}. \
+        "the record {path} has format version {version}, and this release reads up to {known}. \
          Upgrade blockagent"
     )]
-    Newer { path: PathBuf, version: u32 },
+    Newer { path: PathBuf, version: u32, known: u32 },
     #[error(transparent)]
     System(#[from] Failure),
 }
@@ -38,19 +49,19 @@ pub enum Sync {
     Volatile,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct Versioned<T> {
     version: u32,
     #[serde(flatten)]
     record: T,
 }
 
-pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+pub fn read<T: Format>(path: &Path) -> Result<Option<T>, Error> {
     let bytes = found(fs::read(path)).doing(format_args!("read {}", path.display()))?;
     bytes.map(|bytes| parse(path, &bytes)).transpose()
 }
 
-fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
+fn parse<T: Format>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,
@@ -59,19 +70,22 @@ fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
     let header: Header = serde_json::from_slice(bytes).map_err(|e| corrupt(e.to_string()))?;
     match header.version {
         0 => Err(corrupt("there is no version 0".into())),
-        VERSION => serde_json::from_slice(bytes).map_err(|e| corrupt(e.to_string())),
-        version => Err(Error::Newer { path: path.to_owned(), version }),
+        version if version > T::VERSION => {
+            Err(Error::Newer { path: path.to_owned(), version, known: T::VERSION })
+        }
+        _ => serde_json::from_slice(bytes).map_err(|e| corrupt(e.to_string())),
     }
 }
 
 /// Callers read a record before they write it, which is what keeps a newer one from being replaced.
-pub fn write<T: Serialize>(path: &Path, record: &T, sync: Sync) -> Result<(), Failure> {
+pub fn write<T: Format>(path: &Path, record: &T, sync: Sync) -> Result<(), Failure> {
     let draft = draft_of(path);
     let replace = || {
-        let mut json = serde_json::to_vec_pretty(&Versioned { version: VERSION, record })?;
+        let mut json = serde_json::to_vec_pretty(&Versioned { version: T::VERSION, record })?;
         json.push(b'\n');
-        let mut file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        // Never an existing file, which could be a link to someone else's.
+        found(fs::remove_file(&draft))?;
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         file.write_all(&json)?;
         if sync == Sync::Durable {
             file.sync_all()?;
@@ -88,9 +102,8 @@ pub fn write<T: Serialize>(path: &Path, record: &T, sync: Sync) -> Result<(), Fa
 /// Returns whether there was a record.
 pub fn remove(path: &Path, sync: Sync) -> Result<bool, Failure> {
     let removed = found(fs::remove_file(path)).doing(format_args!("remove {}", path.display()))?;
-    if removed.is_some() {
-        sync_parent(path, sync)?;
-    }
+    // Even if it had gone: whoever removed it may have been killed before the sync.
+    sync_parent(path, sync)?;
     Ok(removed.is_some())
 }
 
@@ -128,11 +141,27 @@ pub fn draft_of(path: &Path) -> PathBuf {
 }
 
 pub fn sync_parent(path: &Path, sync: Sync) -> Result<(), Failure> {
-    match path.parent() {
-        Some(dir) if sync == Sync::Durable => {
-            File::open(dir).and_then(|d| d.sync_all()).doing(format_args!("sync {}", dir.display()))
-        }
-        _ => Ok(()),
+    let Some(dir) = path.parent().filter(|_| sync == Sync::Durable) else { return Ok(()) };
+    lock(&SYNCED).remove(path);
+    File::open(dir).and_then(|it| it.sync_all()).doing(format_args!("sync {}", dir.display()))?;
+    let mut synced = lock(&SYNCED);
+    if synced.len() >= MAX_SYNCED {
+        synced.clear();
+    }
+    synced.insert(path.to_owned());
+    Ok(())
+}
+
+/// Makes sure that a path which needs no change is on disk as it reads. The call that changed it may
+/// have been killed, or have failed, between its rename and its sync.
+pub fn confirm(path: &Path) -> Result<(), Failure> {
+    if lock(&SYNCED).contains(path) {
+        return Ok(());
+    }
+    match sync_parent(path, Sync::Durable) {
+        // Nothing more can reach that disk, and its volumes must stay readable.
+        Err(failure) if failure.cause.raw_os_error() == Some(libc::EROFS) => Ok(()),
+        synced => synced,
     }
 }
 
@@ -148,6 +177,46 @@ mod tests {
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     struct Sample {
         size: u64,
+    }
+
+    impl Format for Sample {
+        const VERSION: u32 = 1;
+    }
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct LaterSample {
+        size: u64,
+        #[serde(default)]
+        label: String,
+    }
+
+    impl Format for LaterSample {
+        const VERSION: u32 = 2;
+    }
+
+    #[test]
+    fn a_raised_version_reads_the_released_one_and_changes_no_other_kind_of_record() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("a.json");
+        let version = || {
+            serde_json::from_slice::<serde_json::Value>(&fs::read(&path).unwrap()).unwrap()["version"].clone()
+        };
+        write(&path, &Sample { size: 7 }, Sync::Volatile).unwrap();
+        assert_eq!(version(), 1);
+        let later: LaterSample = read(&path).unwrap().unwrap();
+        assert_eq!(later, LaterSample { size: 7, label: String::new() });
+        write(&path, &later, Sync::Volatile).unwrap();
+        assert_eq!(version(), 2);
+    }
+
+    #[test]
+    fn a_record_is_never_written_through_a_link() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, other) = (dir.path().join("a.json"), dir.path().join("other"));
+        fs::write(&other, "keep").unwrap();
+        std::os::unix::fs::symlink(&other, draft_of(&path)).unwrap();
+        write(&path, &Sample { size: 7 }, Sync::Volatile).unwrap();
+        assert_eq!(fs::read_to_string(other).unwrap(), "keep");
     }
 
     #[test]

@@ -6,6 +6,8 @@
 //! detected and repeated instead.
 
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -13,7 +15,19 @@ use std::sync::atomic::Ordering::SeqCst;
 static STARTED: AtomicU64 = AtomicU64::new(0);
 static FINISHED: AtomicU64 = AtomicU64::new(0);
 
-pub fn spawn(command: &mut Command) -> io::Result<Child> {
+/// The child has `inherited` open under the same number as we do.
+pub fn spawn(mut command: Command, inherited: Option<BorrowedFd<'_>>) -> io::Result<Child> {
+    if let Some(fd) = inherited.map(|fd| fd.as_raw_fd()) {
+        let keep_open = move || {
+            // SAFETY: F_SETFD takes a plain number, and the borrow outlasts the fork.
+            match unsafe { libc::fcntl(fd, libc::F_SETFD, 0) } {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()),
+            }
+        };
+        // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+        unsafe { command.pre_exec(keep_open) };
+    }
     STARTED.fetch_add(1, SeqCst);
     #[expect(clippy::disallowed_methods, reason = "this is the one place")]
     let child = command.spawn();

@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
 
-use linux_raw_sys::ioctl::{EXT4_IOC_RESIZE_FS, FIFREEZE, FITHAW};
+use linux_raw_sys::ioctl::{EXT4_IOC_RESIZE_FS, FIFREEZE, FITHAW, FITRIM};
 use rustix::ioctl::opcode;
 use rustix::mount::MountAttrFlags;
 
@@ -25,6 +26,14 @@ pub fn thaw(dir: &File) -> io::Result<bool> {
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(false),
         Err(error) => Err(error),
     }
+}
+
+/// Discards the free blocks among these bytes of the filesystem that holds `dir`.
+pub fn trim(dir: &File, bytes: Range<u64>) -> io::Result<()> {
+    // `struct fstrim_range`: start, length, and the shortest extent worth discarding.
+    let mut range = [bytes.start, bytes.end - bytes.start, 0];
+    // SAFETY: FITRIM reads and updates one `fstrim_range`.
+    unsafe { ioctl(dir.as_fd(), FITRIM, &raw mut range) }.map(drop)
 }
 
 pub fn ext_grow(dir: &File, mut blocks: u64) -> io::Result<()> {
@@ -92,13 +101,31 @@ pub fn mount_setattr(
 /// True only if `file` is the sole open of its inode on the whole system, loop devices included.
 /// The kernel grants a write lease on just that condition.
 pub fn is_sole_opener(file: &File) -> bool {
+    try_lease(file, libc::F_WRLCK).is_ok()
+}
+
+/// Whether the inode of `file`, which must be open read-only, is open for writing anywhere on the
+/// system, loop devices included. The kernel refuses a read lease on just that condition. Fails
+/// where there are no leases.
+pub fn has_writer(file: &File) -> io::Result<bool> {
+    match try_lease(file, libc::F_RDLCK) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(true),
+        leased => leased.map(|()| false),
+    }
+}
+
+/// Takes a lease, and gives it back at once.
+fn try_lease(file: &File, kind: i32) -> io::Result<()> {
+    use linux_raw_sys::general::{F_SETLEASE, F_SETSIG};
     let fcntl = |command: u32, argument: i32| {
         // SAFETY: both commands used here take a plain number.
-        unsafe { libc::fcntl(file.as_raw_fd(), command.cast_signed(), argument) == 0 }
+        match unsafe { libc::fcntl(file.as_raw_fd(), command.cast_signed(), argument) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
     };
-    use linux_raw_sys::general::{F_SETLEASE, F_SETSIG};
     // An open during the lease signals us. SIGIO would be fatal, whereas SIGURG is ignored.
-    fcntl(F_SETSIG, libc::SIGURG)
-        && fcntl(F_SETLEASE, libc::F_WRLCK)
-        && fcntl(F_SETLEASE, libc::F_UNLCK)
+    fcntl(F_SETSIG, libc::SIGURG)?;
+    fcntl(F_SETLEASE, kind)?;
+    fcntl(F_SETLEASE, libc::F_UNLCK)
 }

@@ -7,7 +7,7 @@ use std::ptr;
 
 use linux_raw_sys::loop_device::{
     LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LO_FLAGS_READ_ONLY, LOOP_CONFIGURE, LOOP_CTL_REMOVE,
-    LOOP_GET_STATUS64, LOOP_SET_STATUS64, loop_config, loop_info64,
+    LOOP_GET_STATUS64, LOOP_SET_DIRECT_IO, LOOP_SET_STATUS64, loop_config, loop_info64,
 };
 
 use super::ioctl;
@@ -39,24 +39,35 @@ pub fn status(device: &File) -> io::Result<Option<Status>> {
     }
 }
 
-/// Attaches `backing` in one step. The kernel falls back to cached I/O if direct I/O will not work.
-pub fn configure(
-    device: &File,
-    backing: &File,
-    sector_size: u32,
-    read_only: bool,
-    tag: &str,
-) -> io::Result<()> {
+pub struct Settings {
+    pub sector_size: u32,
+    pub read_only: bool,
+    /// The kernel falls back to cached I/O if direct I/O will not work.
+    pub direct_io: bool,
+    pub tag: String,
+}
+
+/// Attaches `backing` in one step.
+pub fn configure(device: &File, backing: &File, settings: &Settings) -> io::Result<()> {
+    let &Settings { sector_size, read_only, direct_io, ref tag } = settings;
     let mut config = zeroed_config();
     config.fd = backing.as_raw_fd().cast_unsigned();
     config.block_size = sector_size;
-    config.info.lo_flags = LO_FLAGS_DIRECT_IO as u32;
+    if direct_io {
+        config.info.lo_flags |= LO_FLAGS_DIRECT_IO as u32;
+    }
     if read_only {
         config.info.lo_flags |= LO_FLAGS_READ_ONLY as u32;
     }
     config.info.lo_file_name[..tag.len()].copy_from_slice(tag.as_bytes());
     // SAFETY: LOOP_CONFIGURE reads one `loop_config`, whose descriptor `backing` keeps open.
     unsafe { ioctl(device.as_fd(), LOOP_CONFIGURE, &raw mut config) }.map(drop)
+}
+
+/// Makes an attached device go through the page cache. Requests under way are not disturbed.
+pub fn stop_direct_io(device: &File) -> io::Result<()> {
+    // SAFETY: LOOP_SET_DIRECT_IO takes a plain number, here zero.
+    unsafe { ioctl(device.as_fd(), LOOP_SET_DIRECT_IO, ptr::null_mut::<()>()) }.map(drop)
 }
 
 /// Takes back a detach that the kernel put off until the device's last close.

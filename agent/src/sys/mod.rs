@@ -3,12 +3,14 @@
 #![allow(unsafe_code)]
 
 pub mod direct;
+pub mod extents;
 mod failure;
 pub mod forks;
 pub mod fs;
 pub mod heap;
 pub mod loops;
 pub mod nvme;
+pub mod open_files;
 pub mod process;
 
 use std::fs::File;

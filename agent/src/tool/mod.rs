@@ -3,12 +3,16 @@
 //! A tool writes its output to a file named after its volume, and holds that file's lock for as
 //! long as it lives. So a tool that outlives a killed agent is not hit by SIGPIPE halfway through a
 //! resize, and the next agent can wait for it.
+//!
+//! A tool inherits its device as an open descriptor. A `/dev` name could be another disk's by the
+//! time that the tool opens it, since nothing else holds the device once the agent is killed.
 
 mod program;
 mod scope;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -46,7 +50,7 @@ pub enum Error {
 }
 
 /// How a tool ended by itself.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Exit {
     pub code: i32,
     /// The end of what it printed, on one line.
@@ -68,8 +72,14 @@ impl Tools {
         Ok(Self { programs, dir, memory_limit, running: Mutex::new(0), slot_freed: Condvar::new() })
     }
 
-    /// Runs `program` on a volume's device, to its end.
-    pub fn run(&self, id: &VolumeId, program: &Program, args: &[String]) -> Result<Exit, Error> {
+    /// Runs `program` on a volume's device, to its end. `args` name the device by [`sys::fd_path`].
+    pub fn run(
+        &self,
+        id: &VolumeId,
+        program: &Program,
+        args: &[String],
+        device: &File,
+    ) -> Result<Exit, Error> {
         let _slot = self.take_slot()?;
         let path = self.dir.join(id.file_name());
         let open = File::options().read(true).write(true).create(true).truncate(true).open(&path);
@@ -80,7 +90,7 @@ impl Tools {
         let memory_kills = scope::memory_kills();
         let status = output
             .lock()
-            .and_then(|()| self.start(id, program, args, &output))
+            .and_then(|()| self.start(id, program, args, &output, device))
             .inspect(|_| crate::crash::point("tool.started"))
             .and_then(|mut child| child.wait());
         let output = tail(&mut output);
@@ -101,12 +111,13 @@ impl Tools {
         program: &Program,
         args: &[String],
         output: &File,
+        device: &File,
     ) -> io::Result<Child> {
         if !scope::is_available() {
-            return start_plainly(&program.path, args, output);
+            return start_plainly(&program.path, args, output, Some(device));
         }
         let (launcher, complaints) = scope::launcher(id, program, self.memory_limit)?;
-        let child = spawn(launcher, args, output)?;
+        let child = spawn(launcher, args, output, Some(device))?;
         if let Some(why) = io::read_to_string(complaints).ok().filter(|why| !why.is_empty()) {
             tracing::warn!(volume_id = %id, "{} runs with no memory limit: {why}", program.tool);
         }
@@ -148,17 +159,28 @@ impl Drop for Slot<'_> {
     }
 }
 
-fn start_plainly(program: &Path, args: &[String], output: &File) -> io::Result<Child> {
+fn start_plainly(
+    program: &Path,
+    args: &[String],
+    output: &File,
+    device: Option<&File>,
+) -> io::Result<Child> {
     let mut command = Command::new(program);
     command.stdin(Stdio::null());
-    spawn(command, args, output)
+    spawn(command, args, output, device)
 }
 
-fn spawn(mut command: Command, args: &[String], output: &File) -> io::Result<Child> {
+fn spawn(
+    mut command: Command,
+    args: &[String],
+    output: &File,
+    device: Option<&File>,
+) -> io::Result<Child> {
     command.args(args).env("LC_ALL", "C").env_remove("NOTIFY_SOCKET");
     command.stdout(output.try_clone()?).stderr(output.try_clone()?);
     // In a group of its own, a tool is spared the Ctrl-C that stops an agent on a terminal.
-    sys::forks::spawn(command.process_group(0))
+    command.process_group(0);
+    sys::forks::spawn(command, device.map(File::as_fd))
 }
 
 fn tail(output: &mut File) -> String {

@@ -46,7 +46,7 @@ impl fmt::Display for Tool {
 }
 
 /// A tool that has been seen to run.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Program {
     pub tool: Tool,
     pub path: PathBuf,
@@ -133,7 +133,7 @@ fn ask_version(tool: Tool, path: &Path) -> io::Result<String> {
     // resize2fs has no flag for this. It prints its version before its usage, and then fails.
     let args = if tool == Tool::Resize2fs { vec![] } else { vec!["-V".to_owned()] };
     let mut output = File::from(memfd_create("version", MemfdFlags::CLOEXEC)?);
-    let mut child = super::start_plainly(path, &args, &output)?;
+    let mut child = super::start_plainly(path, &args, &output, None)?;
     let start = Instant::now();
     while child.try_wait()?.is_none() {
         if start.elapsed() > LONGEST_TRIAL {

@@ -5,7 +5,6 @@ use super::{Error, Problem, Staged, Volumes, marks};
 use crate::device::{BlockDevice, Disk, DiskKind, Node};
 use crate::filesystem::History;
 use crate::id::{Kind, VolumeId};
-use crate::mount::table;
 use crate::pool::{Entry, loops};
 
 pub struct Backing<'a> {
@@ -33,15 +32,6 @@ impl Origin {
 impl Backing<'_> {
     pub fn disk(&self) -> &BlockDevice {
         self.whole.as_ref().unwrap_or(&self.device)
-    }
-
-    /// Fails if the host has any part of the disk mounted, mapped or otherwise claimed.
-    pub fn check_unused_by_host(&self) -> Result<(), Error> {
-        let disk = self.disk();
-        match disk.is_unclaimed()? {
-            true => Ok(()),
-            false => Err(Error::HostUses { disk: disk.node.clone(), holder: holder(&disk.node) }),
-        }
     }
 }
 
@@ -94,13 +84,15 @@ impl Volumes {
         })
     }
 
-    /// Durably.
-    pub(super) fn remember(
+    /// Returns once the changed history is on disk.
+    pub(super) fn change_history(
         &self,
         id: &VolumeId,
         origin: &mut Origin,
-        history: History,
+        change: impl FnOnce(&mut History),
     ) -> Result<(), Error> {
+        let mut history = self.history(origin)?;
+        change(&mut history);
         match origin {
             Origin::Pool(entry) => {
                 self.pool.update(id, entry, |record| record.history = history)?
@@ -110,27 +102,24 @@ impl Volumes {
         Ok(())
     }
 
-    pub(super) fn mark_used(&self, staged: &Staged) -> Result<(), Error> {
-        let mut origin = match &staged.mark {
+    pub(super) fn origin_of(&self, staged: &Staged) -> Result<Origin, Error> {
+        Ok(match &staged.mark {
             Some(mark) => Origin::Disk { mark: mark.clone(), is_ebs: false },
             None => Origin::Pool(self.entry(&staged.id)?),
-        };
-        let history = History { used: true, formatting: None, ..self.history(&origin)? };
-        self.remember(&staged.id, &mut origin, history)
+        })
+    }
+
+    pub(super) fn mark_used(&self, staged: &Staged) -> Result<(), Error> {
+        let used = |it: &mut History| (it.used, it.formatting) = (true, None);
+        self.change_history(&staged.id, &mut self.origin_of(staged)?, used)
+    }
+
+    /// Fails if the volume is an image that someone else is writing to.
+    pub(super) fn check_no_other_writer(&self, id: &VolumeId) -> Result<(), Error> {
+        Ok(if id.kind() == Kind::Disk { Ok(()) } else { self.pool.check_no_other_writer(id) }?)
     }
 }
 
 pub fn mark_name(id: &VolumeId, disk: Option<&Disk>, partition: u32) -> String {
     marks::name(disk.and_then(|disk| disk.identity.id.as_ref()).unwrap_or(id), partition)
-}
-
-fn holder(disk: &Node) -> String {
-    let mounts = table::read().unwrap_or_default();
-    let describe = |node: &Node| {
-        let mount = mounts.iter().find(|entry| entry.device == node.number);
-        let mounted = mount.map(|entry| format!("{node} is mounted at {}", entry.path.display()));
-        mounted.or_else(|| Some(format!("{node} is held by {}", node.holders().first()?)))
-    };
-    let unknown = "it is swap, is mounted in another mount namespace, or is open exclusively";
-    [disk].into_iter().chain(&disk.partitions()).find_map(describe).unwrap_or(unknown.into())
 }

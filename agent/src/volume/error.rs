@@ -5,11 +5,15 @@ use std::path::PathBuf;
 use blockagent_proto::size::Size;
 
 use super::Problem;
+use super::problem::way_out_of_a_full_pool;
 use crate::device::{self, Node};
 use crate::id::VolumeId;
 use crate::mount::{self, OptionError, PathError};
 use crate::sys::Failure;
 use crate::{filesystem, pool, store};
+
+const SHORTEN_THE_FREEZE: &str = "Stop the source's workload first, raise pool.freeze_seconds, or \
+     keep the pool on XFS with reflink";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -24,7 +28,7 @@ pub enum Error {
 
     #[error("its source holds {found}, so a copy cannot be {wanted}. Ask for {found}")]
     UnlikeSource { found: filesystem::Filesystem, wanted: filesystem::Filesystem },
-    #[error("the name is taken by one with another {0}. Delete that, or use another name")]
+    #[error("the name is taken by one with another {0}. Use another name")]
     NameTaken(&'static str),
     #[error("it is staged there already, but {0}. Unstage it first")]
     StagedOtherwise(String),
@@ -54,7 +58,9 @@ pub enum Error {
         "a mount of its earlier device, now gone, remains at {0}. Unpublish and unstage it first"
     )]
     DeadMount(PathBuf),
-    #[error("{disk} is in use by the host: {holder}. Release it, or name another disk")]
+    #[error(
+        "{disk} is in use by the host: {holder}. Check the id. Only if the host no longer needs it, release it there"
+    )]
     HostUses { disk: Node, holder: String },
     #[error("{disk} is in use as the volume {other}. Use that id, or unstage it first")]
     Alias { disk: Node, other: VolumeId },
@@ -64,6 +70,13 @@ pub enum Error {
         "an offline growth of its filesystem was cut short. Stage it writable, which checks it"
     )]
     NeedsCheck,
+    #[error(
+        "it cannot be mounted, as the pool's filesystem is full. Its data is kept. {}",
+        way_out_of_a_full_pool(headroom.as_deref())
+    )]
+    PoolFull { headroom: Option<PathBuf> },
+    #[error("it is not trimmed, as it is {0}")]
+    NotTrimmable(&'static str),
     #[error("{}", .0.message)]
     Unhealthy(Problem),
 
@@ -86,16 +99,32 @@ pub enum Error {
     )]
     NotGrown { disk: Node, size: u64, wanted: u64 },
     #[error(
-        "the disk has grown, but the partition {0} does not reach its end. Grow that with growpart, \
-         and try again"
+        "the disk has grown, but the partition {0} does not reach its end. Look up the disk's \
+         present name with blockctl devices, grow that with growpart, and try again"
     )]
     PartitionNotGrown(Node),
+    #[error(
+        "growing its filesystem to {} has failed before, and is not tried again. The agent's log \
+         says why. Lower the claim's request, or remove the cause and run blockctl grow --retry",
+        Size(*.0)
+    )]
+    GrowthFailedBefore(u64),
+    #[error("a disk's growth is retried only while it is mounted. Mount it first")]
+    NotStagedForRetry,
 
     #[error(
-        "the copy outlasted the {0} s that its source may stay frozen, and was discarded. Unstage \
-         the source first, raise pool.freeze_seconds, or keep the pool on XFS with reflink"
+        "the copy outlasted the {0} s that its source may stay frozen, and was discarded. {SHORTEN_THE_FREEZE}"
     )]
     FreezeExpired(f64),
+    #[error(
+        "copying {} would take about {needed_seconds:.1} s, and its source may stay frozen for \
+         {limit_seconds} s, so it was not begun. {SHORTEN_THE_FREEZE}", Size(*data_bytes)
+    )]
+    TooLargeToFreeze { data_bytes: u64, needed_seconds: f64, limit_seconds: f64 },
+    #[error(
+        "{0}. Its source is not frozen again for this request; one with another name tries anew"
+    )]
+    CopyFailedBefore(String),
     #[error(
         "its source was written to during the copy, which would be torn and was discarded. Pause \
          the writer, or keep the pool on XFS with reflink"

@@ -79,6 +79,9 @@ impl Volumes {
     pub fn expand(&self, want: &Expand) -> Result<(Done, u64), Error> {
         let (id, required) = (&want.id, want.size.required.unwrap_or(0));
         let mut stack = self.open_stack(want)?;
+        if want.retry {
+            self.forget_failed_growth(id, &mut stack)?;
+        }
         let wanted = match &stack.entry {
             Some(entry) if required <= entry.size => entry.size,
             Some(_) => want.size.fit(required).ok_or(Error::NoSizeFits(required))?,
@@ -133,8 +136,16 @@ impl Volumes {
         }
         self.set_growth_due(Some(staged), true)?;
         let size = SizeRange { required: pending, limit: None };
-        let (offline_only, device_only) = (false, false);
-        self.expand(&Expand { id, size, path: None, offline_only, device_only, node: None })?;
+        let (offline_only, device_only, retry) = (false, false, false);
+        self.expand(&Expand {
+            id,
+            size,
+            path: None,
+            offline_only,
+            device_only,
+            retry,
+            node: None,
+        })?;
         self.set_growth_due(Some(staged), false)
     }
 

@@ -1,5 +1,8 @@
 //! Freezes a filesystem for a copy, for a bounded time. The intent is recorded first, so that
 //! whoever comes after a crash can thaw it.
+//!
+//! The snapshotter retries for ever. So a copy that cannot fit is refused before any freeze, and one
+//! that failed while frozen is refused until something has made it more likely to succeed.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -14,6 +17,7 @@ use super::Error;
 use crate::device::{BlockDevice, Instance};
 use crate::id::VolumeId;
 use crate::mount::{MountRoot, table};
+use crate::pool::{Draft, Image, TRIAL_BYTES};
 use crate::store::{self, Sync};
 use crate::sys::{self, Doing, Failure};
 use crate::{crash, lock, pool};
@@ -24,8 +28,52 @@ struct Frozen {
     device: Instance,
 }
 
+impl store::Format for Frozen {
+    const VERSION: u32 = 1;
+}
+
+/// Bytes a second that any disk copies, so that less data than this needs no trial.
+const SLOWEST_COPY: f64 = (16 << 20) as f64;
+/// A trial is short, so only a copy that it puts at this many times the limit cannot fit.
+const TRIAL_MARGIN: u32 = 2;
+
+/// A copy that is about to freeze its source.
+pub struct Attempt {
+    /// Where it is recorded if it fails.
+    path: PathBuf,
+    conditions: Conditions,
+}
+
+/// What decides whether a copy ends in time.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Conditions {
+    limit_seconds: f64,
+    data_bytes: u64,
+    shares_blocks: bool,
+}
+
+impl Conditions {
+    /// A little less data does not count: a filesystem in use always varies by that much.
+    fn are_better_than(self, earlier: Self) -> bool {
+        self.limit_seconds > earlier.limit_seconds
+            || self.data_bytes < earlier.data_bytes / 4 * 3
+            || self.shares_blocks && !earlier.shares_blocks
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct FailedCopy {
+    conditions: Conditions,
+    error: String,
+}
+
+impl store::Format for FailedCopy {
+    const VERSION: u32 = 1;
+}
+
 pub struct Freezer {
     dir: PathBuf,
+    failed_dir: PathBuf,
     limit: Duration,
     stopping: Mutex<bool>,
     wake: Condvar,
@@ -35,6 +83,7 @@ impl Freezer {
     pub fn new(private_dir: &Path, limit: Duration) -> Self {
         Self {
             dir: private_dir.join("frozen"),
+            failed_dir: private_dir.join("failed-copies"),
             limit,
             stopping: Mutex::new(false),
             wake: Condvar::new(),
@@ -57,6 +106,38 @@ impl Freezer {
         self.wake.notify_all();
     }
 
+    /// Fails if copying `source` into `draft` is not worth a freeze.
+    pub(super) fn plan(&self, draft: &Draft<'_>, source: &Image) -> Result<Attempt, Error> {
+        let (limit_seconds, data_bytes) = (self.limit.as_secs_f64(), source.data_bytes()?);
+        let conditions =
+            Conditions { limit_seconds, data_bytes, shares_blocks: draft.shares_blocks };
+        let path = self.failed_path(draft.id());
+        if let Some(failed) = store::read::<FailedCopy>(&path)?
+            && !conditions.are_better_than(failed.conditions)
+        {
+            return Err(Error::CopyFailedBefore(failed.error));
+        }
+        if !draft.shares_blocks
+            && data_bytes > TRIAL_BYTES
+            && data_bytes as f64 > limit_seconds * SLOWEST_COPY
+        {
+            let needed = draft.time_to_copy(source)?;
+            if needed > self.limit * TRIAL_MARGIN {
+                return Err(Error::TooLargeToFreeze {
+                    data_bytes,
+                    needed_seconds: needed.as_secs_f64(),
+                    limit_seconds,
+                });
+            }
+        }
+        Ok(Attempt { path, conditions })
+    }
+
+    /// Drops the record of a failed copy into `id`.
+    pub(super) fn forget(&self, id: &VolumeId) -> Result<(), Failure> {
+        store::remove(&self.failed_path(id), Sync::Volatile).map(drop)
+    }
+
     /// Runs `copy` while the filesystem is frozen. Returns false, without running it, if the
     /// filesystem has shut down or someone else has frozen it.
     pub(super) fn hold_still(
@@ -64,10 +145,9 @@ impl Freezer {
         id: &VolumeId,
         device: &BlockDevice,
         root: &MountRoot,
+        attempt: &Attempt,
         copy: impl FnOnce(&dyn Fn() -> bool) -> Result<(), pool::Error>,
     ) -> Result<bool, Error> {
-        // Writers go on during this, which leaves less for the freeze to flush.
-        let _ = rustix::fs::syncfs(root.dir());
         if *lock(&self.stopping) {
             return Err(Error::Stopping);
         }
@@ -116,12 +196,22 @@ impl Freezer {
         crash::point("freeze.thawed");
         store::remove(&path, Sync::Volatile)?;
 
-        match result {
-            _ if !in_time && *lock(&self.stopping) => Err(Error::Stopping),
-            _ if !in_time => Err(Error::FreezeExpired(self.limit.as_secs_f64())),
-            Ok(()) if !was_frozen => Err(Error::Torn),
-            result => Ok(result.map(|()| true)?),
-        }
+        let error = match result {
+            _ if !in_time && *lock(&self.stopping) => return Err(Error::Stopping),
+            _ if !in_time => Error::FreezeExpired(self.limit.as_secs_f64()),
+            Ok(()) if !was_frozen => return Err(Error::Torn),
+            Err(error @ pool::Error::System(_)) => error.into(),
+            // A lack of room refuses the next attempt by itself.
+            result => return Ok(result.map(|()| true)?),
+        };
+        let failed = FailedCopy { conditions: attempt.conditions, error: error.to_string() };
+        store::make_folder(&self.failed_dir, 0o700)?;
+        store::write(&attempt.path, &failed, Sync::Volatile)?;
+        Err(error)
+    }
+
+    fn failed_path(&self, id: &VolumeId) -> PathBuf {
+        self.failed_dir.join(format!("{}.json", id.file_name()))
     }
 }
 

@@ -14,8 +14,8 @@ use tokio::time::{Instant, timeout_at};
 use super::queue::Job;
 use super::{Error, Problem, Report, Staged, Volumes};
 use crate::id::{Kind, VolumeId};
-use crate::lock;
 use crate::threads::Threads;
+use crate::{crash, lock};
 
 /// How long a look may take before its volume counts as unresponsive: in a list, and alone.
 const PATIENCE_IN_A_LIST: Duration = Duration::from_secs(2);
@@ -142,7 +142,12 @@ impl Volumes {
             let staged = report.as_ref().and_then(|report| report.staged.as_ref());
             staged.filter(|staged| staged.is_at(&path)).ok_or(Error::NotAt(path))?;
         }
-        self.conclude(id, result, unrecorded).ok_or(Error::NoSuchVolume)
+        let report = self.conclude(id, result, unrecorded);
+        if id.kind() == Kind::Pool && report.as_ref().is_none_or(|it| it.staged.is_none()) {
+            // Only the pool can say whether there is such a volume.
+            self.read_pool(|_| Ok(())).await?;
+        }
+        report.ok_or(Error::NoSuchVolume)
     }
 
     /// Finds a volume at a path that its record, if it has one, does not show.
@@ -167,13 +172,7 @@ impl Volumes {
         if self.registry.peek(&id).is_some() || self.queue.running_on(&id).is_some() {
             return;
         }
-        let job = Job {
-            operation: "adopt",
-            id: id.clone(),
-            name: String::new(),
-            source: None,
-            request: Vec::new(),
-        };
+        let job = Job::internal("adopt", &id);
         let volumes = Arc::clone(self);
         let adopt = move |_: &_| {
             if matches!(volumes.registry.get(&id), Ok(None))
@@ -216,8 +215,10 @@ impl Volumes {
             outline.add_reading(outline.staged.as_ref().and_then(|it| it.device.reading()));
             Some(Report { problems: vec![Problem::unresponsive()], ..outline })
         })?;
-        let stuck =
-            self.queue.running_on(id).filter(|running| running.started.elapsed() > STUCK_AFTER);
+        let stuck = self
+            .queue
+            .running_on(id)
+            .filter(|running| running.started.elapsed() > crash::shortened(STUCK_AFTER));
         report
             .problems
             .extend(stuck.map(|it| Problem::stuck(it.job.operation, it.started.elapsed())));

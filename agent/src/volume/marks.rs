@@ -26,6 +26,10 @@ struct Mark {
     seen_unix_seconds: u64,
 }
 
+impl store::Format for Mark {
+    const VERSION: u32 = 1;
+}
+
 pub struct Marks {
     dir: PathBuf,
     /// Operations share this, as each has its own disk. [`Self::tend`] touches any, and takes it all.
@@ -41,18 +45,26 @@ pub fn name(id: &VolumeId, partition: u32) -> String {
 }
 
 impl Marks {
-    pub fn open(dir: PathBuf) -> Result<Self, Failure> {
-        store::open_folder(&dir)?;
-        Ok(Self { dir, tending: RwLock::default() })
+    pub fn new(dir: PathBuf) -> Self {
+        Self { dir, tending: RwLock::default() }
     }
 
     pub fn read(&self, name: &str) -> Result<History, store::Error> {
+        // A folder that cannot be made must not pass for one with no marks.
+        store::make_folder(&self.dir, 0o700)?;
         Ok(store::read::<Mark>(&self.dir.join(name))?.map(|mark| mark.history).unwrap_or_default())
+    }
+
+    /// Returns once the mark, or the lack of one, is on disk as it reads.
+    pub fn confirm(&self, name: &str) -> Result<(), Failure> {
+        store::confirm(&self.dir)?;
+        store::confirm(&self.dir.join(name))
     }
 
     pub fn write(&self, name: &str, history: History) -> Result<(), store::Error> {
         let _shared = self.tending.read().unwrap_or_else(PoisonError::into_inner);
-        self.renew(name, |_| Some(history))
+        self.renew(name, |_| Some(history))?;
+        Ok(self.confirm(name)?)
     }
 
     /// Removes the mark even if it cannot be read. Returns whether there was one.
@@ -106,7 +118,7 @@ mod tests {
     #[test]
     fn an_old_mark_expires_unless_its_disk_is_staged_or_needs_a_check() {
         let dir = tempfile::tempdir().unwrap();
-        let marks = Marks::open(dir.path().into()).unwrap();
+        let marks = Marks::new(dir.path().into());
         let cases = [
             ("new", 89, false, true),
             ("old", 91, false, false),
@@ -114,7 +126,7 @@ mod tests {
             ("unchecked", 91, true, true),
         ];
         for (name, days, needs_check, _) in cases {
-            let history = History { used: true, needs_check, formatting: None };
+            let history = History { used: true, needs_check, ..History::default() };
             let mark = Mark { history, seen_unix_seconds: unix_seconds() - days * DAY };
             store::write(&dir.path().join(format!("{name}.json")), &mark, Sync::Volatile).unwrap();
         }

@@ -11,12 +11,19 @@
 //! that it describes, so whatever a crash leaves can be found.
 
 mod backing;
+mod check;
+mod copy;
 mod error;
 mod expand;
 mod freeze;
+mod full_pool;
+mod growth;
+mod host_use;
 mod looks;
+mod maintenance;
 mod marks;
 mod owner;
+mod pool_reader;
 mod prepare;
 mod problem;
 mod provision;
@@ -29,6 +36,7 @@ pub mod request;
 mod stack;
 mod stage;
 mod teardown;
+mod trim;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -40,17 +48,20 @@ pub use problem::{Problem, Reason};
 pub use registry::Staged;
 pub use report::Report;
 
+use self::check::FailedChecks;
 use self::looks::Looks;
 use self::marks::Marks;
+use self::pool_reader::PoolReader;
 use self::queue::Queue;
 use self::registry::Registry;
+use self::trim::Trimmer;
 use crate::config::{self, Config};
 use crate::device::Inventory;
 use crate::id::VolumeId;
 use crate::latency::Tracer;
 use crate::mount::Roots;
-use crate::pool::Pool;
 use crate::pool::views::Views;
+use crate::pool::{Pool, loops};
 use crate::sys::Failure;
 use crate::tool::Tools;
 
@@ -64,6 +75,9 @@ pub struct Volumes {
     registry: Registry,
     marks: Marks,
     looks: Looks,
+    pool_reader: PoolReader,
+    failed_checks: FailedChecks,
+    trimmer: Trimmer,
     filesystem: config::Filesystem,
     runtime_dir: PathBuf,
 }
@@ -89,22 +103,27 @@ impl Done {
 }
 
 impl Volumes {
-    /// The caller must be the only agent on the config's folders.
-    pub fn open(config: &Config) -> Result<Self, Failure> {
+    /// The caller must be the only agent on the config's folders, apart from a killed one that is
+    /// stuck in the kernel.
+    pub fn open(config: &Config, predecessor_is_stuck: bool) -> Result<Self, Failure> {
         let private = config.private_dir();
         let freezer = Freezer::new(&private, Duration::from_secs_f64(config.pool.freeze_seconds));
         // First, since writers are blocked until this is done.
         freezer.thaw_abandoned()?;
+        loops::remove_leftovers();
         Ok(Self {
             queue: Queue::default(),
-            pool: Pool::open(&config.pool)?,
+            pool: Pool::new(&config.pool, &config.state_dir, predecessor_is_stuck),
             inventory: Inventory::start(&config.devices)?,
             tools: Tools::new(private.join("tools"), config.tools.memory_limit)?,
             roots: Roots(config.mount_roots.clone()),
             freezer,
             registry: Registry::open(&private, Tracer::start(config.metrics.trace_latency))?,
-            marks: Marks::open(config.state_dir.join("disks"))?,
+            marks: Marks::new(config.state_dir.join("disks")),
             looks: Looks::default(),
+            pool_reader: PoolReader::default(),
+            failed_checks: FailedChecks::default(),
+            trimmer: Trimmer::new(config.trim.interval),
             filesystem: config.filesystem.clone(),
             runtime_dir: config.runtime_dir.clone(),
         })

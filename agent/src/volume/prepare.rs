@@ -1,6 +1,7 @@
 //! From an open device to a mounted filesystem: probe, format, check, mount, grow.
 
 use super::backing::{Backing, Origin};
+use super::growth::NOT_GROWN;
 use super::request::{Mount, Stage};
 use super::stage::Mode;
 use super::{Done, Error, Volumes};
@@ -9,9 +10,6 @@ use crate::filesystem::{
     Workbench, marker, verdict,
 };
 use crate::mount::{Detached, OptionError, Prepared};
-use crate::tool::Tool;
-
-const NOT_GROWN: &str = "the filesystem is smaller than its device";
 
 impl Volumes {
     /// `is_shared` says that the filesystem lives on in some other mount. The new one joins that,
@@ -27,6 +25,7 @@ impl Volumes {
     ) -> Result<(Filesystem, Detached), Error> {
         let history = self.history(&backing.origin)?;
         let entry = backing.origin.entry().cloned();
+        let is_short_of_space = self.make_room_to_mount(entry.as_ref());
         let preallocated = entry.as_ref().is_some_and(|entry| entry.record.preallocated);
         let prepare = |filesystem: Filesystem| {
             self.check_mount_options(mount, filesystem)?;
@@ -42,7 +41,7 @@ impl Volumes {
             noise_is_blank: matches!(backing.origin, Origin::Disk { is_ebs: true, .. }),
         };
         // Options come first, so that a bad one is found before anything is written.
-        let (filesystem, prepared, superblock) = match verdict(&evidence, policy) {
+        let (filesystem, prepared, mut superblock) = match verdict(&evidence, policy) {
             Verdict::Use(filesystem, superblock) => (filesystem, prepare(filesystem)?, superblock),
             Verdict::Format(proof) => {
                 let created_for =
@@ -66,27 +65,42 @@ impl Volumes {
         }
         let bench = Workbench { tools: &self.tools, id: &want.id, device };
         let needs_check = filesystem.is_ext() && history.needs_check && !done.formatted;
-        let checks = may_repair && (needs_check || superblock.has_errors());
-        if checks {
-            bench.check()?;
+        if may_repair && is_short_of_space && !needs_check && superblock.needs_replay() {
+            // e2fsck empties the journal even if its replay could not be written. The kernel keeps it.
+            drop(prepare(filesystem)?.mount(device)?);
+            superblock = bench.read_back()?.unwrap_or(superblock);
+        }
+        if may_repair && (needs_check || superblock.has_errors()) {
+            let checked = self.check(&bench, is_short_of_space);
+            if needs_check
+                && matches!(checked, Err(Error::Filesystem(filesystem::Error::NeedsRepair { .. })))
+            {
+                // The growth would do the same damage again once this is repaired.
+                let size = device.node.size();
+                self.change_history(&want.id, origin, |it| it.failed_growth = Some(size))?;
+            }
+            checked?;
         } else if needs_check {
             return Err(Error::NeedsCheck);
         }
-        let grows_offline = may_repair && superblock.needs_offline_growth(device.node.size());
-        if grows_offline {
-            self.grow_offline(&bench, origin, checks, done)?;
-        }
-        self.remember(&want.id, origin, USED)?;
+        let used = |it: &mut History| {
+            *it = History { used: true, failed_growth: it.failed_growth, ..History::default() }
+        };
+        self.change_history(&want.id, origin, used)?;
 
-        let mut mounted = prepared.mount(device)?;
-        if !want.read_only && mode == Mode::Full && !grows_offline {
+        // Someone may have begun a repair while a tool ran.
+        let mount_now = |prepared: Prepared| {
+            self.check_no_other_writer(&want.id)?;
+            Ok::<_, Error>(prepared.mount(device)?)
+        };
+        let mut mounted = mount_now(prepared)?;
+        if !want.read_only && mode == Mode::Full {
             let root = mounted.root(device.node.number)?;
-            match (Live { filesystem, root: &root, device }).grow() {
-                // Only trying shows some of the kernel's objections.
-                Err(filesystem::Error::NotOnline(_)) if may_repair => {
+            match self.grow_mounted(&want.id, origin, &Live { filesystem, root: &root, device }) {
+                Err(Error::Filesystem(filesystem::Error::NotOnline(_))) if may_repair => {
                     drop((root, mounted));
-                    self.grow_offline(&bench, origin, false, done)?;
-                    mounted = prepare(filesystem)?.mount(device)?;
+                    self.grow_offline(&bench, origin, done)?;
+                    mounted = mount_now(prepare(filesystem)?)?;
                 }
                 grown => drop(done.tolerate(NOT_GROWN, grown)),
             }
@@ -122,15 +136,23 @@ impl Volumes {
         backing: &Backing<'_>,
         history: History,
     ) -> Result<Evidence, Error> {
-        if let Some(entry) = backing.origin.entry().filter(|_| !history.used)
-            && self.pool.image(&want.id, entry)?.is_all_holes()?
-        {
-            return Ok(Evidence::of_holes());
-        }
         let device = &backing.device;
-        let unreadable =
-            |cause| filesystem::Error::Unreadable { device: device.lasting_name.clone(), cause };
-        Ok(Evidence::gather(&device.file, history.formatting).map_err(unreadable)?)
+        let gather = |file| {
+            let unreadable = |cause| filesystem::Error::Unreadable {
+                device: device.lasting_name.clone(),
+                cause,
+            };
+            Ok(Evidence::gather(file, history.formatting).map_err(unreadable)?)
+        };
+        let Some(entry) = backing.origin.entry().filter(|_| !history.used) else {
+            return gather(&device.file);
+        };
+        // An image that may be formatted is read itself, since it knows where all of its data is.
+        if history.formatting.is_some() {
+            device.flush()?;
+        }
+        let image = self.pool.source_image(&want.id, entry)?;
+        if image.is_all_holes()? { Ok(Evidence::of_holes()) } else { gather(&image.file) }
     }
 
     fn ban(&self, want: &Stage, mount: &Mount, mode: Mode) -> Option<Ban> {
@@ -162,30 +184,4 @@ impl Volumes {
         let bench = Workbench { tools: &self.tools, id: &want.id, device };
         Ok(bench.format(proof, filesystem, &mount.format, announce)?)
     }
-
-    /// Fails only if the filesystem is unfit to mount. One that merely stays small is a warning.
-    fn grow_offline(
-        &self,
-        bench: &Workbench<'_>,
-        origin: &mut Origin,
-        checked: bool,
-        done: &mut Done,
-    ) -> Result<(), Error> {
-        let ready = bench
-            .program(Tool::Resize2fs)
-            .and_then(|_| if checked { Ok(()) } else { bench.check() });
-        if let Err(error @ filesystem::Error::NeedsRepair { .. }) = ready {
-            return Err(error.into());
-        }
-        if !done.tolerate(NOT_GROWN, ready) {
-            return Ok(());
-        }
-        self.remember(bench.id, origin, History { needs_check: true, ..USED })?;
-        if !done.tolerate(NOT_GROWN, bench.grow_offline()) {
-            bench.check()?;
-        }
-        self.remember(bench.id, origin, USED)
-    }
 }
-
-const USED: History = History { used: true, needs_check: false, formatting: None };

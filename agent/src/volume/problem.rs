@@ -1,5 +1,6 @@
 //! What can be wrong with a volume, in words for programs and for people.
 
+use std::path::Path;
 use std::time::Duration;
 
 use blockagent_proto::size::Size;
@@ -12,11 +13,14 @@ use crate::pool::{self, Space};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     DiskGone,
+    PoolUnavailable,
     ImageMissing,
     RecordDamaged,
     FilesystemShutDown,
     FilesystemReadOnly,
     MountGone,
+    WritesFailed,
+    PoolFull,
     Unresponsive,
     OperationStuck,
     FilesystemErrors,
@@ -27,11 +31,14 @@ impl Reason {
     pub fn name(self) -> &'static str {
         match self {
             Self::DiskGone => "disk_gone",
+            Self::PoolUnavailable => "pool_unavailable",
             Self::ImageMissing => "image_missing",
             Self::RecordDamaged => "record_damaged",
             Self::FilesystemShutDown => "filesystem_shut_down",
             Self::FilesystemReadOnly => "filesystem_read_only",
             Self::MountGone => "mount_gone",
+            Self::WritesFailed => "writes_failed",
+            Self::PoolFull => "pool_full",
             Self::Unresponsive => "unresponsive",
             Self::OperationStuck => "operation_stuck",
             Self::FilesystemErrors => "filesystem_errors",
@@ -47,6 +54,18 @@ pub struct Problem {
 }
 
 const RESTAGE: &str = "Stop the workload, so that it is unstaged, and start it again";
+
+/// What to do about a pool that is full. `headroom` is the file that holds space back for this.
+pub(super) fn way_out_of_a_full_pool(headroom: Option<&Path>) -> String {
+    let remove =
+        headroom.map(|it| format!("remove {}, which holds space back for this; ", it.display()));
+    format!(
+        "Stop the workload, and make room in any of these ways: {}run blockctl trim; delete \
+         snapshots that are no longer needed; enlarge the pool's filesystem, or move the pool to a \
+         larger one. Then blockctl mount the volume, delete what it can spare, and blockctl trim it",
+        remove.unwrap_or_default()
+    )
+}
 
 impl Problem {
     /// Otherwise it is a warning: the volume works, but needs attention.
@@ -80,7 +99,7 @@ impl Problem {
         let seconds = running.as_secs();
         let message = format!(
             "its {operation} has been running for {seconds} s. Check the disk, and that nobody \
-             has left its filesystem frozen (fsfreeze -u thaws it)"
+             has left its filesystem frozen. If no backup needs that, fsfreeze -u thaws it"
         );
         Self { reason: Reason::OperationStuck, message }
     }
@@ -88,9 +107,27 @@ impl Problem {
     pub(super) fn pool_nearly_full(space: &Space) -> Self {
         let spare = Size(space.spare());
         let message = format!(
-            "the pool is nearly full, with {spare} left above its reserve. Free some space there"
+            "the pool is nearly full, with {spare} left above its reserve. Run blockctl trim, \
+             enlarge its filesystem, or delete snapshots that are no longer needed"
         );
         Self { reason: Reason::PoolNearlyFull, message }
+    }
+
+    pub(super) fn pool_full(headroom: Option<&Path>) -> Self {
+        let message =
+            format!("the pool is full, so writes to it fail. {}", way_out_of_a_full_pool(headroom));
+        Self { reason: Reason::PoolFull, message }
+    }
+
+    pub(super) fn pool_unavailable(error: &pool::Error) -> Self {
+        Self { reason: Reason::PoolUnavailable, message: error.to_string() }
+    }
+
+    pub(super) fn writes_failed() -> Self {
+        let message = "writes to it have failed since it was staged, so data that was not synced \
+             may be wrong or missing. The kernel's log says why, such as a full pool. Remove the \
+             cause and check the data; this clears when the workload is stopped";
+        Self { reason: Reason::WritesFailed, message: message.into() }
     }
 
     pub(super) fn damaged_record(error: impl ToString) -> Self {

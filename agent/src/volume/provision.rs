@@ -1,12 +1,10 @@
 //! Creating and deleting pool volumes and snapshots.
 
 use super::request::Create;
-use super::{Done, Error, Reason, Staged, Volumes};
-use crate::device::BlockDevice;
+use super::{Done, Error, Staged, Volumes};
 use crate::filesystem::{Evidence, Filesystem, History, Policy, Refusal, Verdict, verdict};
 use crate::id::{Kind, VolumeId};
-use crate::mount::{MountRoot, table};
-use crate::pool::{self, Draft, Entry, Image, Progress, Purpose, Record};
+use crate::pool::{Entry, Image, Progress, Purpose, Record};
 use crate::store::unix_seconds;
 
 const DEFAULT_SIZE: u64 = 1 << 30;
@@ -84,9 +82,16 @@ impl Volumes {
             self.check_detached(id)?;
             // A record that cannot be read refuses the delete, which must then change nothing.
             self.pool.get(id)?;
+        }
+        self.pool.check_present()?;
+        self.pool.check_no_other_writer(id)?;
+        if id.kind() == Kind::Pool {
             self.registry.remove(id)?;
             self.registry.set_unstaged(id, false)?;
+            self.trimmer.forget(id);
+            self.failed_checks.forget(id);
         }
+        self.freezer.forget(id)?;
         Ok(Done::changed(self.pool.delete(id)?))
     }
 
@@ -119,7 +124,8 @@ impl Volumes {
         self.tools.wait_for_orphan(id)?;
         let missing = || Error::NoSuchSource(id.clone());
         let entry = self.pool.peek(id)?.ok_or_else(missing)?;
-        let image = self.pool.image(id, &entry);
+        self.pool.check_no_other_writer(id)?;
+        let image = self.pool.source_image(id, &entry);
         // A delete spares an open image. This finds one that came before the open.
         match self.pool.peek(id)? {
             Some(again) if again.record == entry.record => Ok((entry, image?)),
@@ -139,70 +145,11 @@ impl Volumes {
             self.pool.draft(id, record, source.as_ref().map(|(entry, image)| (entry, image)))?;
         if let Some((source_id, (_, image))) = source_id.zip(source) {
             self.copy_at_rest(&source_id, &image, &draft, progress)?;
+            drop(image);
+            self.pool.check_no_other_writer(&source_id)?;
+            self.freezer.forget(id)?;
         }
         Ok((Done::changed(true), draft.commit()?))
-    }
-
-    /// Copies the source as it was at one moment, with all that had been written to it by then.
-    fn copy_at_rest(
-        &self,
-        id: &VolumeId,
-        image: &Image,
-        draft: &Draft<'_>,
-        progress: &Progress,
-    ) -> Result<(), Error> {
-        let copy = |may_go_on: &dyn Fn() -> bool| draft.fill(image, progress, may_go_on);
-        if id.kind() == Kind::Snapshot {
-            return Ok(copy(&|| true)?);
-        }
-        let recorded = self.registry.peek(id);
-        let last_seen = recorded.as_ref().and_then(Staged::node);
-        let Some(device) = self.pool.attached_to(id, image, last_seen.as_ref())? else {
-            return Ok(copy(&|| true)?);
-        };
-
-        let staged = recorded.map_or_else(|| self.discover(id), |it| Ok(Some(it)))?;
-        let root = self.writable_root(staged.as_ref(), &device)?;
-        if let Some(root) = root
-            && self.freezer.hold_still(id, &device, &root, copy)?
-        {
-            return Ok(());
-        }
-        // Kubelet holds raw devices open, so closing one has flushed nothing.
-        device.flush()?;
-        if draft.shares_blocks {
-            return Ok(copy(&|| true)?);
-        }
-        let before = device.node.settled_writes();
-        let is_still = || before.is_some() && device.node.settled_writes() == before;
-        match copy(&is_still) {
-            Ok(()) if is_still() => Ok(()),
-            Ok(()) | Err(pool::Error::Stopped) => Err(Error::Torn),
-            Err(error) => Err(error.into()),
-        }
-    }
-
-    /// What to freeze. `None` if no filesystem on the device can have writes in memory.
-    fn writable_root(
-        &self,
-        staged: Option<&Staged>,
-        device: &BlockDevice,
-    ) -> Result<Option<MountRoot>, Error> {
-        if let Some(staged) = staged {
-            if staged.filesystem.is_none() || staged.read_only {
-                return Ok(None);
-            }
-            let (root, problem) = self.open_staging(staged)?;
-            if root.is_some() || problem.is_some_and(|it| it.reason == Reason::FilesystemShutDown) {
-                return Ok(root);
-            }
-        }
-        match table::open_any(device.node.number)? {
-            None if !device.is_unclaimed()? => {
-                Err(pool::Error::StillInUse(device.node.clone()).into())
-            }
-            root => Ok(root),
-        }
     }
 }
 

@@ -6,8 +6,8 @@ use super::registry::Publication;
 use super::request::Publish;
 use super::stage::{Mode, Standing, difference};
 use super::{Done, Error, Problem, Staged, Volumes};
-use crate::crash;
 use crate::mount::{self, ConfinedPath, Detached, MountRoot, Occupant, Shape};
+use crate::{crash, pool};
 
 const MOST_TARGETS: usize = 1024;
 
@@ -76,6 +76,12 @@ impl Volumes {
         }
 
         self.check_company(&mut staged, want.exclusive)?;
+        self.check_idle_raw_volume(&staged)?;
+        // A mounted filesystem needs nothing else of its pool, which may be unreadable.
+        match self.check_no_other_writer(&staged.id) {
+            Err(Error::Pool(pool::Error::System(_))) => {}
+            checked => checked?,
+        }
         target.check_vacant(if root.is_some() { Shape::Folder } else { Shape::File })?;
         if staged.publications.is_empty() && !staged.read_only {
             let grown = self.take_due_growth(&mut staged);

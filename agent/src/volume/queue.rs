@@ -46,6 +46,13 @@ pub struct Job {
     pub request: Vec<u8>,
 }
 
+impl Job {
+    /// One that no caller has asked for.
+    pub fn internal(operation: &'static str, id: &VolumeId) -> Self {
+        Self { operation, id: id.clone(), name: String::new(), source: None, request: Vec::new() }
+    }
+}
+
 pub struct Running {
     pub job: Job,
     pub started: Instant,

@@ -1,6 +1,6 @@
 //! What is staged and published in this boot: in memory, and in `runtime_dir` for the next agent.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -53,6 +53,10 @@ pub struct Publication {
     pub view: Option<DeviceNumber>,
 }
 
+impl store::Format for Staged {
+    const VERSION: u32 = 1;
+}
+
 impl Staged {
     /// Raw, writable and at no path, until the caller says otherwise.
     pub(super) fn on(id: &VolumeId, node: &Node) -> Self {
@@ -99,6 +103,7 @@ pub struct Registry {
     pub tracer: Tracer,
     staged_dir: PathBuf,
     unstaged_dir: PathBuf,
+    failed_writes_dir: PathBuf,
     state: Mutex<State>,
 }
 
@@ -107,6 +112,8 @@ struct State {
     staged: BTreeMap<VolumeId, Staged>,
     /// Disks that an operation is working on, and that may have no record yet.
     claims: HashMap<DeviceNumber, VolumeId>,
+    /// Staged volumes to which a write has failed since their stage.
+    failed_writes: HashSet<VolumeId>,
 }
 
 /// Keeps a disk from being used under a second id.
@@ -121,7 +128,9 @@ impl Drop for Claim<'_> {
 impl Registry {
     pub fn open(private_dir: &Path, tracer: Tracer) -> Result<Self, Failure> {
         let (staged_dir, unstaged_dir) = (private_dir.join("staged"), private_dir.join("unstaged"));
+        let failed_writes_dir = private_dir.join("failed-writes");
         store::make_folder(&unstaged_dir, 0o700)?;
+        store::make_folder(&failed_writes_dir, 0o700)?;
         let mut state = State::default();
         for path in store::open_folder(&staged_dir)? {
             match store::read::<Staged>(&path) {
@@ -130,7 +139,9 @@ impl Registry {
             }
         }
         state.staged.values().for_each(|staged| tracer.follow(&staged.id, &staged.device));
-        Ok(Self { tracer, staged_dir, unstaged_dir, state: Mutex::new(state) })
+        let has_failed = |id: &&VolumeId| failed_writes_dir.join(id.file_name()).exists();
+        state.failed_writes = state.staged.keys().filter(has_failed).cloned().collect();
+        Ok(Self { tracer, staged_dir, unstaged_dir, failed_writes_dir, state: Mutex::new(state) })
     }
 
     /// Fails if the volume has a record that cannot be read, so that it is not overwritten.
@@ -179,8 +190,31 @@ impl Registry {
         let removed = store::remove(&self.path(id), Sync::Volatile)?;
         let known = lock(&self.state).staged.remove(id).is_some();
         self.tracer.forget(id);
+        if lock(&self.state).failed_writes.remove(id) {
+            store::remove(&self.failed_writes_dir.join(id.file_name()), Sync::Volatile)?;
+        }
         crash::point("registry.removed");
         Ok(removed || known)
+    }
+
+    /// Whether a write has failed since the volume was staged.
+    pub fn has_failed_writes(&self, id: &VolumeId) -> bool {
+        if self.tracer.has_seen_writes_fail(id) {
+            self.note_failed_writes(id);
+        }
+        lock(&self.state).failed_writes.contains(id)
+    }
+
+    /// The note is an empty file, which even a full folder has room for.
+    pub fn note_failed_writes(&self, id: &VolumeId) {
+        // Under the lock, so that no note outlasts an unstage.
+        let mut state = lock(&self.state);
+        if state.staged.contains_key(id) && state.failed_writes.insert(id.clone()) {
+            tracing::error!(volume_id = %id, "writes to it have failed");
+            if let Err(error) = File::create(self.failed_writes_dir.join(id.file_name())) {
+                tracing::warn!(volume_id = %id, "cannot note that for the next agent: {error}");
+            }
+        }
     }
 
     pub fn claim(&self, disk: &Node, id: &VolumeId) -> Result<Claim<'_>, Error> {

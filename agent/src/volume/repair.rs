@@ -22,7 +22,7 @@ impl Volumes {
             return self.wipe_image(id, self.entry(id)?, dry_run);
         }
         let backing = self.open_disk(id, partition)?;
-        backing.check_unused_by_host()?;
+        backing.disk().check_unused_by_host()?;
         let device = &backing.device;
         let evidence =
             Evidence::gather(&device.file, None).doing(format_args!("read {}", device.node))?;
@@ -36,6 +36,8 @@ impl Volumes {
             filesystem::erase(device)?;
             // Last, so that a half-erased disk is not taken for a new one.
             self.marks.remove(mark)?;
+        } else if let (false, Origin::Disk { mark, .. }) = (dry_run, &backing.origin) {
+            self.marks.confirm(mark)?;
         }
         Ok((Done::changed(changes), found))
     }
@@ -64,6 +66,8 @@ impl Volumes {
                     true => self.marks.write(&mark, History { used: false, ..history })?,
                     false => drop(self.marks.remove(&mark)?),
                 }
+            } else if !dry_run {
+                self.marks.confirm(&mark)?;
             }
             history.used
         } else {
@@ -84,7 +88,8 @@ impl Volumes {
         mut entry: Entry,
         dry_run: bool,
     ) -> Result<(Done, Vec<String>), Error> {
-        let image = self.pool.image(id, &entry)?;
+        self.pool.check_no_other_writer(id)?;
+        let image = self.pool.source_image(id, &entry)?;
         let mut found = Vec::new();
         if !image.is_all_holes()? {
             found = Evidence::gather(&image.file, None).doing("read the image")?.describe();
@@ -92,6 +97,7 @@ impl Volumes {
         found.extend(entry.record.history.used.then(|| USED.into()));
         if !dry_run {
             self.pool.empty(id, &entry)?;
+            self.trimmer.forget(id);
             self.pool.update(id, &mut entry, |record| record.history = History::default())?;
         }
         Ok((Done::changed(!dry_run && !found.is_empty()), found))

@@ -7,7 +7,7 @@ use crate::device::Reading;
 use crate::filesystem::{Condition, Usage};
 use crate::id::{Kind, VolumeId};
 use crate::mount::{self, MountRoot};
-use crate::pool::Entry;
+use crate::pool::{self, Entry};
 
 #[derive(Clone, Debug)]
 pub struct Report {
@@ -46,26 +46,35 @@ impl Volumes {
     /// May block on a sick device. `None` if there is no such volume or snapshot.
     pub(super) fn examine(&self, id: &VolumeId, unrecorded: Option<Staged>) -> Option<Report> {
         let mut problems = Vec::new();
-        let entry =
-            self.pool.peek(id).map_err(|error| problems.push(Problem::damaged_record(error)));
+        let (entry, has_pool) = match self.pool.peek(id) {
+            Ok(entry) => (entry, true),
+            Err(error @ pool::Error::Unavailable { .. }) => {
+                problems.push(Problem::pool_unavailable(&error));
+                (self.pool.remembered(id), false)
+            }
+            Err(error) => {
+                problems.push(Problem::damaged_record(error));
+                (None, true)
+            }
+        };
         let staged =
             self.registry.get(id).map_err(|error| problems.push(Problem::damaged_record(error)));
-        let mut report =
-            Report::outline(id, entry.ok().flatten(), staged.ok().flatten().or(unrecorded));
+        let mut report = Report::outline(id, entry, staged.ok().flatten().or(unrecorded));
         if report.entry.is_none() && report.staged.is_none() && problems.is_empty() {
             let disk = self.inventory.find(id).ok()?;
             return Some(Report { size: disk.node.size(), ..report });
         }
 
-        if let Some(entry) = &report.entry {
+        if let Some(entry) = report.entry.as_ref().filter(|_| has_pool) {
             problems.extend(
                 self.pool.check_image(id, entry).err().as_ref().map(Problem::damaged_image),
             );
-            let can_run_out = report.staged.is_some() && !entry.record.preallocated;
+            let can_run_out = id.kind() == Kind::Pool && !entry.record.preallocated;
             let space = can_run_out.then(|| self.pool.filesystem_space().ok()).flatten();
-            problems.extend(
-                space.filter(|it| it.is_nearly_full()).as_ref().map(Problem::pool_nearly_full),
-            );
+            let is_full = space.is_some_and(|it| it.is_full());
+            problems.extend(is_full.then(|| Problem::pool_full(self.pool.headroom().as_deref())));
+            let low = space.filter(|it| it.is_nearly_full() && report.staged.is_some());
+            problems.extend(low.as_ref().map(Problem::pool_nearly_full));
         }
         if let Some(mut staged) = report.staged.take() {
             let recorded = self.registry.peek(id);
@@ -89,6 +98,7 @@ impl Volumes {
                     || it.reason == super::Reason::DiskGone && id.kind() == Kind::Pool
             };
             problems.extend(gone.or(problem).filter(|problem| is_settled || !is_passing(problem)));
+            problems.extend(self.registry.has_failed_writes(id).then(Problem::writes_failed));
             report.usage = root.as_ref().and_then(Usage::of);
             self.prune(&mut staged);
             report.staged = Some(staged);

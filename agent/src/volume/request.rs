@@ -49,6 +49,8 @@ pub struct Expand {
     pub path: Option<PathBuf>,
     pub offline_only: bool,
     pub device_only: bool,
+    /// Try again a growth that has failed at this size.
+    pub retry: bool,
     /// What the caller calls this node.
     pub node: Option<String>,
 }

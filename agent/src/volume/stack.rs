@@ -4,7 +4,7 @@
 use super::request::Expand;
 use super::{Error, Problem, Staged, Volumes};
 use crate::device::{BlockDevice, Node};
-use crate::filesystem::Live;
+use crate::filesystem::{History, Live};
 use crate::id::{Kind, VolumeId};
 use crate::mount::MountRoot;
 use crate::pool::{Entry, loops};
@@ -42,6 +42,7 @@ impl Volumes {
         let id = &want.id;
         let entry = if id.kind() == Kind::Disk { None } else { Some(self.entry(id)?) };
         entry.iter().try_for_each(|entry| self.pool.check_image(id, entry))?;
+        self.check_no_other_writer(id)?;
         let mut stack =
             Stack { entry, staged: None, node: None, device: None, views: Vec::new(), root: None };
 
@@ -84,11 +85,25 @@ impl Volumes {
             stack.device.iter().try_for_each(loops::refresh_size)?;
         }
         stack.views.iter().try_for_each(loops::refresh_size)?;
-        if let Some(filesystem) = stack.filesystem() {
-            filesystem.grow()?;
+        if let Some((filesystem, staged)) = stack.filesystem().zip(stack.staged.as_ref()) {
+            self.grow_mounted(id, &mut self.origin_of(staged)?, &filesystem)?;
             stack.entry.iter().try_for_each(|entry| self.pool.keep_allocated(id, entry))?;
         }
         Ok(())
+    }
+
+    /// Lets a growth that failed be tried once more.
+    pub(super) fn forget_failed_growth(
+        &self,
+        id: &VolumeId,
+        stack: &mut Stack,
+    ) -> Result<(), Error> {
+        let forget = |history: &mut History| history.failed_growth = None;
+        match (&mut stack.entry, &stack.staged) {
+            (Some(entry), _) => Ok(self.pool.update(id, entry, |it| forget(&mut it.history))?),
+            (None, Some(staged)) => self.change_history(id, &mut self.origin_of(staged)?, forget),
+            (None, None) => Err(Error::NotStagedForRetry),
+        }
     }
 
     fn staged_where_expected(&self, want: &Expand) -> Result<Option<Staged>, Error> {

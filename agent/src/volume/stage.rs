@@ -7,6 +7,7 @@ use crate::crash;
 use crate::filesystem::marker;
 use crate::id::Kind;
 use crate::mount::{ConfinedPath, Shape};
+use crate::pool::Progress;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -32,6 +33,7 @@ impl Volumes {
                     return Err(Error::StagedOtherwise(difference));
                 }
                 self.keep_attached(&staged)?;
+                self.check_idle_raw_volume(&staged)?;
                 self.registry.set_unstaged(&want.id, false)?;
                 return Ok(Done::changed(false));
             }
@@ -150,7 +152,7 @@ impl Volumes {
         // Only now: later, the claim may be that of the volume's own filesystem, or of a pod's LVM.
         let is_first = remains.is_none() && want.id.kind() != Kind::Pool;
         if is_first {
-            backing.check_unused_by_host()?;
+            backing.disk().check_unused_by_host()?;
         }
         if node.is_read_only() && !want.read_only {
             return Err(Error::ReadOnlyDevice(node));
@@ -167,6 +169,7 @@ impl Volumes {
             },
             ..remains.unwrap_or_else(|| Staged::on(&want.id, &node))
         };
+        let is_shared = !is_first && self.check_not_taken_by_host(&backing.device, &staged)?;
         let Some((mount, at)) = mount else {
             // A marker left here would one day excuse the raw data around it.
             if is_first && !want.read_only {
@@ -176,9 +179,9 @@ impl Volumes {
             self.record(&staged)?;
             return Ok(staged);
         };
-        let is_shared = !is_first && !backing.device.is_unclaimed()?;
+        let mounted = self.mount_filesystem(want, mount, &mut backing, mode, is_shared, done);
         let (filesystem, mounted) =
-            self.mount_filesystem(want, mount, &mut backing, mode, is_shared, done)?;
+            mounted.map_err(|error| self.blame_full_pool(backing.origin.entry(), error))?;
         staged.filesystem = Some(filesystem);
         staged.growth_due &= mode == Mode::MountOnly;
         self.record(&staged)?;
@@ -198,13 +201,16 @@ impl Volumes {
             return self.open_disk(&want.id, want.partition);
         }
         let mut entry = self.entry(&want.id)?;
-        if let Some(size) =
-            entry.record.pending_size_bytes.filter(|_| mode == Mode::Full && !want.read_only)
-        {
-            done.tolerate(
-                "the volume keeps its old size",
-                self.pool.grow(&want.id, &mut entry, size),
-            );
+        self.pool.check_no_other_writer(&want.id)?;
+        if mode == Mode::Full && !want.read_only {
+            let rewritten = self.pool.rewrite_without_cow(&want.id, &entry, &Progress::default());
+            done.tolerate("btrfs needs free space for each overwrite of its image", rewritten);
+            if let Some(size) = entry.record.pending_size_bytes {
+                done.tolerate(
+                    "the volume keeps its old size",
+                    self.pool.grow(&want.id, &mut entry, size),
+                );
+            }
         }
         self.attach(&want.id, entry, remains.and_then(Staged::node).as_ref())
     }

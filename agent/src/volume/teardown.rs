@@ -80,6 +80,7 @@ impl Volumes {
             }
             crash::point("unstage.noted");
         }
+        self.trim_before_unstage(id);
         let unmounted = self.unmount_staging(id, staged.as_ref(), at.as_ref())?;
         let released = self.let_go(id, staged.as_ref())?;
         Ok(Done::changed(unmounted || released))

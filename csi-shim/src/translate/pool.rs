@@ -202,6 +202,7 @@ pub fn expand(
         path: String::new(),
         offline_only: settings.expansion == Expansion::Offline,
         device_only: true,
+        retry: false,
         node: settings.node_id.clone(),
     })
 }

@@ -35,6 +35,9 @@ impl Session {
         }
         let mut volumes = self.agent.volumes().await?;
         volumes.sort_by(|a, b| a.name.cmp(&b.name));
+        if let Err(reason) = self.agent.check_pool().await {
+            show::note(&format!("blockctl: this list may lack pool volumes, as {reason}"));
+        }
         self.report(&json::list(&volumes, json::volume), &text::volumes(&volumes))
     }
 
@@ -55,6 +58,9 @@ impl Session {
 
     pub(super) async fn pool(&self) -> Result {
         let pool = self.agent.pool().await?;
+        if !pool.unavailable.is_empty() {
+            return Err(Error::Agent(pool.unavailable));
+        }
         self.report(&json::pool(&pool), &text::pool(&pool))
     }
 

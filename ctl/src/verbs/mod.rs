@@ -4,6 +4,7 @@ mod look;
 mod mount;
 mod pool;
 mod repair;
+mod trim;
 
 use std::io::{self, Write};
 
@@ -46,10 +47,12 @@ impl Session {
             Verb::Snapshot { volume, name } => self.snapshot(&volume, &name).await,
             Verb::Delete { name } => self.delete(&name).await,
             Verb::Mount(mount) => self.mount(mount).await,
-            Verb::Grow { volume, size } => self.grow(&volume, size).await,
+            Verb::Grow { volume, size, retry } => self.grow(&volume, size, retry).await,
+            Verb::Trim { volume } => self.trim(volume.as_deref()).await,
             Verb::Unmount { volume, path } => self.unmount(&volume, path.as_deref()).await,
             Verb::Wipe(repair) => self.repair(repair::Kind::Wipe, &repair).await,
             Verb::Forget(repair) => self.repair(repair::Kind::Forget, &repair).await,
+            Verb::AcceptPool(consent) => self.accept_pool(&consent).await,
             Verb::Completions { shell } => Ok(io::stdout().write_all(&manual::completions(shell))?),
             Verb::Man => Ok(io::stdout().write_all(&manual::page()?)?),
         }

@@ -58,11 +58,12 @@ impl Session {
         self.report(&json, &[line])
     }
 
-    pub(super) async fn grow(&self, name: &str, size: Option<u64>) -> Result {
+    pub(super) async fn grow(&self, name: &str, size: Option<u64>, retry: bool) -> Result {
         let volume = find::volume(&self.agent, name).await?;
         let request = v1::ExpandVolumeRequest {
             volume: find::reference(&volume),
             size: at_least(size),
+            retry,
             ..Default::default()
         };
         let reply = self.agent.call(request, Client::expand_volume).await?;

@@ -1,12 +1,12 @@
-//! `wipe` and `forget`, which both show what is there and ask before they act.
+//! `wipe`, `forget` and `accept-pool`, which all show what is there and ask before they act.
 
 use std::io::{self, IsTerminal, Write};
 
 use blockagent_proto::{Client, v1};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Session;
-use crate::cli::Repair;
+use crate::cli::{Consent, Repair};
 use crate::error::{Error, Result};
 use crate::find;
 use crate::show::{self, words};
@@ -15,6 +15,13 @@ use crate::show::{self, words};
 pub enum Kind {
     Wipe,
     Forget,
+}
+
+struct Wording {
+    nothing: String,
+    heading: String,
+    question: String,
+    done: String,
 }
 
 impl Session {
@@ -37,22 +44,54 @@ impl Session {
             ),
         };
 
-        let (_, found) = self.send_repair(kind, &volume, partition, true).await?;
-        let mut text = vec![match found.is_empty() {
-            true => format!("Found nothing to {verb} for {name}."),
-            false => format!("Found for {name}:"),
-        }];
+        let wording = Wording {
+            nothing: format!("Found nothing to {verb} for {name}."),
+            heading: format!("Found for {name}:"),
+            question,
+            done: format!("{done} {name}."),
+        };
+        let send = async |dry_run| self.send_repair(kind, &volume, partition, dry_run).await;
+        self.show_ask_and_act(&args.consent, wording, json!({"id": volume.id}), send).await
+    }
+
+    pub(super) async fn accept_pool(&self, consent: &Consent) -> Result {
+        let wording = Wording {
+            nothing: "The pool is available, so there is nothing to accept.".into(),
+            heading: "Found for the pool:".into(),
+            question:
+                "Accept this folder as the pool? Volumes that are not in it will count as deleted."
+                    .into(),
+            done: "Accepted the pool.".into(),
+        };
+        let send = async |dry_run| {
+            let reply =
+                self.agent.call(v1::AcceptPoolRequest { dry_run }, Client::accept_pool).await?;
+            Ok((reply.changed, reply.found))
+        };
+        self.show_ask_and_act(consent, wording, json!({}), send).await
+    }
+
+    /// `send` takes whether it is a dry run, and gives whether it changed anything and what it found.
+    async fn show_ask_and_act(
+        &self,
+        consent: &Consent,
+        wording: Wording,
+        mut json: Value,
+        send: impl AsyncFn(bool) -> Result<(bool, Vec<String>)>,
+    ) -> Result {
+        let (mut changed, mut found) = send(true).await?;
+        let mut text = vec![if found.is_empty() { wording.nothing } else { wording.heading }];
         text.extend(found.iter().map(|phrase| format!("  {phrase}")));
-        if args.dry_run || found.is_empty() {
-            return self.report(&json!({"id": volume.id, "changed": false, "found": found}), &text);
+        if !consent.dry_run && !found.is_empty() {
+            if !consent.yes {
+                text.drain(..).for_each(|line| show::note(&line));
+                confirm(&wording.question)?;
+            }
+            (changed, found) = send(false).await?;
+            text.push(wording.done);
         }
-        if !args.yes {
-            text.drain(..).for_each(|line| show::note(&line));
-            confirm(&question)?;
-        }
-        let (changed, found) = self.send_repair(kind, &volume, partition, false).await?;
-        text.push(format!("{done} {name}."));
-        self.report(&json!({"id": volume.id, "changed": changed, "found": found}), &text)
+        (json["changed"], json["found"]) = (changed.into(), found.into());
+        self.report(&json, &text)
     }
 
     /// Whether it changed anything, and what it found.

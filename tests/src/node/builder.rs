@@ -18,6 +18,8 @@ pub enum Pool {
     Ext4,
     /// Copies by reflink. At least 300 MiB.
     Xfs,
+    /// Copies by reflink, and on write. At least 256 MiB.
+    Btrfs,
 }
 
 #[derive(Debug, Default)]
@@ -129,6 +131,7 @@ impl NodeBuilder {
             let (filesystem, options) = match pool {
                 Pool::Ext4 => ("ext4", "-b 4096 -m 0 -E lazy_journal_init=1"),
                 Pool::Xfs => ("xfs", "-m reflink=1"),
+                Pool::Btrfs => ("btrfs", ""),
             };
             run(&format!("mkfs.{filesystem} -q {options}"), &disk.device);
             disk.mount(filesystem, &dir);

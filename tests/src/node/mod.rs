@@ -1,6 +1,7 @@
 //! A node in a scratch folder: the agent, its shims, its pool and its linked disks.
 
 mod builder;
+mod pool;
 mod shim;
 
 use std::collections::BTreeMap;

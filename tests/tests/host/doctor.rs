@@ -7,14 +7,14 @@ use blockagent_tests::*;
 
 /// What `blockctl doctor` prints, having checked whether it exits with success.
 #[track_caller]
-fn doctor(node: &Node, healthy: bool) -> String {
+pub fn doctor(node: &Node, healthy: bool) -> String {
     let output = node.blockctl(&["doctor"]);
     assert_eq!(output.status.code(), Some(i32::from(!healthy)), "{output:#?}");
     output.stdout
 }
 
 #[track_caller]
-fn check(node: &Node, name: &str) -> api::Check {
+pub fn check(node: &Node, name: &str) -> api::Check {
     let checks = node.status().checks;
     let found = checks.iter().find(|check| check.name == name).cloned();
     found.unwrap_or_else(|| panic!("no check is called {name}: {checks:#?}"))
@@ -108,6 +108,46 @@ fn a_missing_mount_root_and_a_socket_that_the_shim_cannot_reach_are_named() {
         assert!(failed.severity() != api::Severity::Unspecified && !failed.fix.is_empty());
         assert_mentions(&report, &[path.to_str().unwrap(), &failed.message, &failed.fix]);
     }
+}
+
+cases!(a_folder_that_takes_no_records_is_an_error_and_stops_neither_the_agent_nor_a_teardown:
+    full_state_dir = ("state_dir", false), read_only_state_dir = ("state_dir", true),
+    full_runtime_dir = ("runtime_dir", false));
+fn a_folder_that_takes_no_records_is_an_error_and_stops_neither_the_agent_nor_a_teardown(
+    (key, read_only): (&str, bool),
+) {
+    let node = Node::builder().stopped();
+    let dir = node.scratch.dir(if key == "state_dir" { "state" } else { "run" });
+    run("mount -t tmpfs -o size=1m,mode=755 tmpfs", &dir);
+    node.start_agent();
+    let _disk = node.disk("data", 32 * MIB);
+    let volume = node.disks().volume("data", Access::EXT4);
+    volume.bring_up();
+    doctor(&node, true);
+
+    node.kill_agent();
+    if read_only {
+        run("mount -o remount,ro", &dir);
+    } else {
+        fs::remove_file(node.runtime_dir.join("private/pids")).unwrap();
+        fs::write(dir.join("filler"), vec![0; MIB as usize]).unwrap_err();
+    }
+    node.start_agent();
+    assert_eq!(check(&node, key).severity(), api::Severity::Error);
+    let cause = if read_only { "read-only" } else { "full" };
+    assert_mentions(&doctor(&node, false), &[dir.to_str().unwrap(), cause]);
+    volume.tear_down();
+    node.assert_released();
+}
+
+#[test]
+fn overcommit_on_the_filesystem_of_kubelet_is_a_warning() {
+    let is_warning =
+        |node: Node| check(&node, "pool overcommit").severity() == api::Severity::Warning;
+    assert_mentions(&doctor(&Node::start(), true), &["kubelet", "pool.overcommit = 1"]);
+    assert!(is_warning(Node::start()));
+    assert!(!is_warning(Node::builder().set("pool.overcommit", 1).start()));
+    assert!(!is_warning(Node::builder().pool(Pool::Ext4, 64 * MIB).start()));
 }
 
 #[test]

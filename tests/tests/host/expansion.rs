@@ -232,8 +232,9 @@ fn a_missing_capability_is_named_and_the_next_stage_grows_offline(access: Access
     volume.bring_up();
     assert_grown(&volume);
     let runs = node.tools.runs();
-    assert!(runs[1].starts_with("e2fsck") && runs[2].starts_with("resize2fs"), "{runs:?}");
-    assert!(!runs[2].contains(" -f"), "{runs:?}");
+    let expected = ["e2fsck -fn /", "e2fsck -fp /", "resize2fs /"];
+    assert_eq!(runs.len(), 4, "{runs:?}");
+    assert!(runs[1..].iter().zip(expected).all(|(run, start)| run.starts_with(start)), "{runs:?}");
 }
 
 #[test]
@@ -317,8 +318,10 @@ fn after_an_interrupted_offline_growth_the_filesystem_is_checked_before_it_is_mo
     volume.stage().refused(Code::FailedPrecondition, &["e2fsck", "UNEXPECTED INCONSISTENCY"]);
     node.assert_released();
     node.tools.restore("e2fsck");
+    // The growth may be what did the damage, so it is not repeated unasked.
     volume.bring_up();
-    assert_grown(&volume);
+    volume.assert_holds(DATA);
+    assert_eq!(node.tools.count("resize2fs"), 1);
 }
 
 #[test]

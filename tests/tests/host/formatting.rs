@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use blockagent_tests::*;
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
 use crate::existing_data::assert_refused;
 
@@ -139,31 +140,58 @@ fn a_mkfs_that_outlasts_the_deadline_runs_once_and_no_retry_succeeds_before_it_e
 }
 
 #[test]
-fn a_disk_that_arrives_as_the_wait_ends_gets_no_final_error_while_its_stage_runs() {
+fn a_disk_that_arrives_during_the_wait_gets_no_final_error_while_its_stage_runs() {
     let node = Node::start();
     node.tools.hold("mkfs.ext4");
-    let arrivals = [4000, 4400, 4800].map(|after| (after, Disk::new(&node.scratch, 32 * MIB)));
+    let disk = Disk::new(&node.scratch, 32 * MIB);
+    let volume = node.disks().volume("late", Access::EXT4);
+    let trace = node.trace_agent("-e trace=%file");
     std::thread::scope(|scope| {
-        for (after, disk) in &arrivals {
-            let (node, id) = (&node, format!("after-{after}"));
-            let volume = node.disks().volume(&id, Access::EXT4).within(SHORT_DEADLINE);
-            scope.spawn(move || {
-                std::thread::sleep(std::time::Duration::from_millis(*after));
-                node.link(&id, disk);
-            });
-            scope.spawn(move || {
-                let code = volume.stage().unwrap_err().code();
-                let is_running = node.status().operations.iter().any(|it| it.id == volume.id);
-                assert!(
-                    code == Code::DeadlineExceeded || code == Code::NotFound && !is_running,
-                    "{code}"
-                );
-            });
-        }
+        // The wait for the disk ends before the deadline, and so while mkfs is held.
+        let stage = scope.spawn(|| volume.within(2 * SHORT_DEADLINE).stage());
+        trace.wait_for("links/late");
+        drop(trace);
+        node.link("late", &disk);
+        stage.join().unwrap().refused(Code::DeadlineExceeded, &["still running"]);
     });
     node.tools.release("mkfs.ext4");
-    // A mkfs that outlived the test could meet another test's device under the same number.
-    wait_until("the stages to end", || node.status().operations.is_empty());
+    volume.stage().unwrap();
+    assert_eq!(node.tools.count("mkfs.ext4"), 1);
+}
+
+#[test]
+fn a_disk_that_arrives_after_the_final_error_is_left_alone() {
+    let node = Node::start();
+    let volume = node.disks().volume("late", Access::EXT4);
+    volume.within(SHORT_DEADLINE).stage().refused(Code::NotFound, &["attach"]);
+    assert_eq!(node.status().operations, []);
+    node.assert_unchanged_by(|| {
+        node.disk("late", 32 * MIB);
+        assert!(node.devices().iter().any(|device| device.id == "late" && !device.staged));
+    });
+}
+
+#[test]
+fn a_mkfs_that_outlives_its_agent_formats_its_own_disk_though_another_has_the_name() {
+    let node = Node::start();
+    let (disk, other) = (node.disk("data", 32 * MIB), Disk::new(&node.scratch, 32 * MIB));
+    other.write_at(0, b"someone else's data");
+    let (volume, before) = (node.disks().volume("data", Access::EXT4), other.digest());
+    node.tools.hold("mkfs.ext4");
+    std::thread::scope(|scope| {
+        scope.spawn(|| volume.stage().refused(Code::Unavailable, &[]));
+        node.tools.wait_for_run("mkfs.ext4");
+        node.kill_agent();
+    });
+
+    // Only in this test's mount namespace.
+    mount_bind(&other.device, &disk.device).unwrap();
+    node.tools.release("mkfs.ext4");
+    let output = fs::File::open(node.runtime_dir.join("private/tools/data")).unwrap();
+    output.lock().unwrap();
+    unmount(&disk.device, UnmountFlags::DETACH).unwrap();
+    assert_eq!(other.digest(), before);
+    assert_sound("ext4", &disk.device);
 }
 
 #[test]

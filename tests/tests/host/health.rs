@@ -1,8 +1,7 @@
 //! Each problem of a volume, in the agent API, CSI's volume condition, blockctl and the metrics.
 
 use std::fs::{self, File};
-use std::thread;
-use std::time::Duration;
+use std::os::unix::fs::FileExt;
 
 use blockagent_tests::api::Severity;
 use blockagent_tests::*;
@@ -169,9 +168,25 @@ fn a_filesystem_that_does_not_answer_is_reported_and_holds_one_thread() {
     assert_health(&node, &volume, None);
 }
 
-/// This sleeps for the real two minutes, beside the other tests.
 #[test]
 fn an_operation_that_has_run_for_two_minutes_is_a_warning() {
+    let builder = Node::builder().pool(Pool::Ext4, 2 * GIB);
+    let node = builder.env("BLOCKAGENT_SHORTEN_TO_SECONDS", "5").start();
+    let volume = holding(&node, Access::EXT4, b"data");
+    let second = volume.for_pod("second");
+    second.publish().unwrap();
+    let hang = node.trace_agent("-e umount2 -e inject=umount2:delay_enter=600s");
+    second.within(SHORT_DEADLINE).unpublish().refused(Code::DeadlineExceeded, &[]);
+    hang.wait_for("umount2");
+    wait_until("the limit to pass", || node.status().operations[0].running_seconds > 5.0);
+    assert_health(&node, &volume, Some(("operation_stuck", Severity::Warning)));
+    drop(hang);
+    second.unpublish().unwrap();
+    assert_health(&node, &volume, None);
+}
+
+#[test]
+fn an_operation_that_has_run_for_some_seconds_is_no_problem() {
     let node = node_on(Pool::Ext4);
     let volume = holding(&node, Access::EXT4, b"data");
     let second = volume.for_pod("second");
@@ -180,9 +195,64 @@ fn an_operation_that_has_run_for_two_minutes_is_a_warning() {
     second.within(SHORT_DEADLINE).unpublish().refused(Code::DeadlineExceeded, &[]);
     hang.wait_for("umount2");
     assert_health(&node, &volume, None);
-    thread::sleep(Duration::from_secs_f64(120.0 - node.status().operations[0].running_seconds));
-    assert_health(&node, &volume, Some(("operation_stuck", Severity::Warning)));
-    drop(hang);
-    second.unpublish().unwrap();
+}
+
+/// The reasons of the volume's problems.
+pub fn reasons(node: &Node, volume: &Volume) -> Vec<String> {
+    node.inspect(&volume.id).problems.into_iter().map(|problem| problem.reason).collect()
+}
+
+cases!(failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone:
+    ext4 = (Access::EXT4, true), raw = (Access::Block, true), untraced = (Access::EXT4, false));
+fn failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone(
+    (access, is_traced): (Access, bool),
+) {
+    let builder = Node::builder().pool(Pool::Ext4, 256 * MIB).set("trim.interval", "off");
+    let node = builder.set("metrics.trace_latency", is_traced).start();
+    let volume = holding(&node, access, b"data");
+    if access != Access::Block {
+        // With its journal and tables allocated, the filesystem outlives the full pool.
+        let image = File::options().write(true).open(node.image(&volume.id)).unwrap();
+        fallocate(image, FallocateFlags::KEEP_SIZE, 0, 8 * MIB).unwrap();
+    }
+    node.fill_pool(0);
+    let pod = File::options().write(true).open(volume.data_path()).unwrap();
+    pod.write_all_at(&data::noise(1, 16 * MIB), MIB).unwrap();
+    pod.sync_all().unwrap_err();
+    drop(pod);
+    wait_until("the failure to show", || reasons(&node, &volume).contains(&"writes_failed".into()));
+
+    node.unfill_pool();
+    assert_health(&node, &volume, Some(("writes_failed", Severity::Error)));
+    node.restart_agent();
+    assert_health(&node, &volume, Some(("writes_failed", Severity::Error)));
+    volume.tear_down();
+    volume.bring_up();
+    volume.assert_holds(b"data");
+    assert_health(&node, &volume, None);
+}
+
+#[test]
+fn a_disks_failed_writes_are_reported_too() {
+    let node = Node::start();
+    let storage = node.scratch.dir("disks/small");
+    run("mount -t tmpfs -o size=1m tmpfs", &storage);
+    File::create(storage.join("disk")).unwrap().set_len(32 * MIB).unwrap();
+    node.link("data", &Disk::attach(&storage.join("disk"), ""));
+    let volume = node.disks().volume("data", Access::Block);
+    volume.bring_up();
+    let pod = File::options().write(true).open(&volume.target).unwrap();
+    pod.write_all_at(&data::noise(1, 16 * MIB), 0).unwrap();
+    pod.sync_all().unwrap_err();
+    assert_health(&node, &volume, Some(("writes_failed", Severity::Error)));
+}
+
+#[test]
+fn a_mounted_volume_whose_pool_has_gone_is_reported_until_the_pool_is_back() {
+    let node = node_on(Pool::Ext4);
+    let volume = holding(&node, Access::EXT4, b"data");
+    node.without_pool(|| {
+        assert_health(&node, &volume, Some(("pool_unavailable", Severity::Error)))
+    });
     assert_health(&node, &volume, None);
 }

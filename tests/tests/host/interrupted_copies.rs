@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use crate::snapshots::{holding, node_on, restored};
 
 /// Stops the copy that makes `name` part of the way through, until this is dropped.
-struct Pause {
+pub struct Pause {
     trace: Trace,
     call: &'static str,
     nth: usize,
@@ -19,14 +19,14 @@ struct Pause {
 
 impl Pause {
     /// `kind` is how the id starts: `pool` or `snap`.
-    fn new(node: &Node, pool: Pool, kind: &str, name: &str) -> Self {
+    pub fn new(node: &Node, pool: Pool, kind: &str, name: &str) -> Self {
         // A reflink is one call.
         let point = if pool == Pool::Xfs { ("ioctl", 1) } else { ("pwrite64", 2) };
         Self::at(node, point, kind, name)
     }
 
     /// Just before the `nth` such call on the new image.
-    fn at(node: &Node, (call, nth): (&'static str, usize), kind: &str, name: &str) -> Self {
+    pub fn at(node: &Node, (call, nth): (&'static str, usize), kind: &str, name: &str) -> Self {
         let draft = node.image(&format!(".tmp-{}", Node::id_of(kind, name)));
         let inject = format!("-e {call} -e inject={call}:delay_enter=600s:when={nth}");
         Self { trace: node.trace_agent(&format!("-P {} {inject}", draft.display())), call, nth }
@@ -38,7 +38,7 @@ impl Pause {
     }
 
     /// Makes `call`, runs `meanwhile` while its copy is paused, and then lets the copy go on.
-    fn during<T: Send>(self, call: impl FnOnce() -> T + Send, meanwhile: impl FnOnce()) -> T {
+    pub fn during<T: Send>(self, call: impl FnOnce() -> T + Send, meanwhile: impl FnOnce()) -> T {
         thread::scope(|scope| {
             let call = scope.spawn(call);
             let pause = self;
@@ -67,7 +67,7 @@ fn restore(csi: &Csi, snapshot: &str) -> Result<Volume, Status> {
 fn assert_one_whole_copy(node: &Node, snapshot: &str, copy: &Volume) {
     assert_eq!(data::digest(&node.image(&copy.id)), data::digest(&node.image(snapshot)));
     assert_eq!(node.pool_entries(), [&copy.id, snapshot]);
-    assert_eq!(data::tree(&node.pool_dir).len(), 6, "{:#?}", data::tree(&node.pool_dir));
+    assert_eq!(data::tree(&node.pool_dir).len(), 8, "{:#?}", data::tree(&node.pool_dir));
     assert_eq!(node.local().volumes().unwrap().len(), 1);
     node.assert_released();
     copy.bring_up();
@@ -150,7 +150,7 @@ fn a_raw_volume_written_during_its_copy_never_gives_a_torn_snapshot(pool: Pool) 
 
 /// A write to a frozen filesystem cannot be interrupted, so it gets a thread of its own.
 #[track_caller]
-fn assert_write_passes(volume: &Volume) {
+pub fn assert_write_passes(volume: &Volume) {
     let writer = volume.clone();
     let write = thread::spawn(move || writer.write(b"the pod goes on"));
     wait_until("the pod's write to pass", || write.is_finished());

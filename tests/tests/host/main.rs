@@ -5,16 +5,21 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test's helper fails it")]
 
+mod absent_pool;
 mod bad_input;
 mod blockctl;
 mod boundary;
+mod btrfs;
 mod by_hand;
 mod crash_walk;
 mod crowded_node;
+mod debris;
 mod doctor;
 mod existing_data;
 mod expansion;
+mod failed_growth;
 mod formatting;
+mod full_pool;
 mod health;
 mod interrupted_copies;
 mod latency;
@@ -29,6 +34,9 @@ mod publishing;
 mod random_calls;
 mod records;
 mod repairs;
+mod repeated_failures;
+mod shared_images;
 mod shim;
 mod snapshots;
 mod top;
+mod trim;

@@ -1,14 +1,13 @@
 //! The pool's accounts, its images' allocation and sector size, and damage to one of its volumes.
 
 use std::fs;
-use std::io::Write;
 
 use blockagent_tests::csi::controller_client::ControllerClient;
 use blockagent_tests::*;
 
 use crate::snapshots::{holding, node_on, restored};
 
-fn pool_status(node: &Node) -> api::GetPoolStatusResponse {
+pub fn pool_status(node: &Node) -> api::GetPoolStatusResponse {
     node.api.agent(api::GetPoolStatusRequest {}, AgentClient::get_pool_status).unwrap()
 }
 
@@ -33,6 +32,27 @@ fn the_capacity_is_exactly_what_the_overcommit_limit_lets_be_created(pool: Pool)
     assert_eq!(csi.capacity(Source::Empty).unwrap(), 0);
     first.delete().unwrap();
     assert_eq!(csi.capacity(Source::Empty).unwrap(), GIB);
+}
+
+for_each_pool!(with_no_overcommit_every_volume_can_be_filled_beside_other_peoples_files);
+fn with_no_overcommit_every_volume_can_be_filled_beside_other_peoples_files(pool: Pool) {
+    let builder = Node::builder().pool(pool, 400 * MIB).set("pool.overcommit", 1);
+    let node = builder.set("pool.reserve", "5%").start();
+    node.fill_pool(100 * MIB);
+    let (csi, mut volumes) = (node.local(), Vec::new());
+    while csi.capacity(Source::Empty).unwrap() >= 32 * MIB {
+        volumes.push(csi.create(&volumes.len().to_string(), 32 * MIB, Access::Block).unwrap());
+    }
+    csi.create("more", 32 * MIB, Access::Block).refused(Code::ResourceExhausted, &["pool"]);
+    assert_eq!(volumes.len(), 2);
+
+    let room = csi.capacity(Source::Empty).unwrap();
+    for volume in &volumes {
+        volume.bring_up();
+        volume.write(&data::noise(1, 32 * MIB));
+    }
+    // What was promised is not charged again when it is written.
+    assert!(csi.capacity(Source::Empty).unwrap().abs_diff(room) <= MIB);
 }
 
 for_each_pool!(preallocation_never_takes_the_reserve);
@@ -192,10 +212,7 @@ fn a_pool_with_no_byte_free_can_still_be_read_and_emptied(pool: Pool) {
     let volume = holding(&node, Access::Block, &data::noise(1, 8 * MIB));
     let snapshot = volume.snapshot("moment").unwrap();
     volume.tear_down();
-    let mut filler = fs::File::create(node.pool_dir.with_file_name("filler")).unwrap();
-    let room = data::free_space(&node.pool_dir) - MIB;
-    rustix::fs::fallocate(&filler, rustix::fs::FallocateFlags::KEEP_SIZE, GIB, room).unwrap();
-    while filler.write_all(&[1; 4096]).is_ok() {}
+    node.fill_pool(0);
     node.restart_agent();
 
     assert_eq!(node.local().capacity(Source::Empty).unwrap(), 0);

@@ -1,5 +1,6 @@
 //! Random calls from concurrent clients, with duplicates, races, short deadlines and kills, each
-//! checked against the model.
+//! checked against the model. Between rounds of them the pool fills, or goes away, or someone opens
+//! its images.
 //!
 //! `BLOCKAGENT_MODEL_STEPS` sets the steps for each volume, and `BLOCKAGENT_MODEL_SEED` the seed.
 //! The seed fixes the choices; the machine's timing decides how the races go.
@@ -12,9 +13,10 @@ use std::time::Duration;
 use blockagent_tests::*;
 
 use crate::model::Pod::{Reader, Writer};
-use crate::model::{Backing, Life, Model, Step, Subject};
+use crate::model::{Backing, Life, Mishap, Model, Step, Subject};
 
 const MOST_GROWTHS: u64 = 3;
+const STEPS_IN_A_ROUND: u64 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Manner {
@@ -46,20 +48,28 @@ fn random_calls_with_duplicates_deadlines_and_kills_agree_with_the_model(pool: P
     // Before the threads, so that no fork catches the shim's program open for writing.
     let _shims = (node.local(), node.disks());
     let (agent, tally) = (RwLock::new(()), Mutex::new(BTreeMap::new()));
+    let client = |(index, (backing, access)): (u64, _)| Client {
+        subject: Subject::new(&node, &format!("volume-{index}"), backing, access),
+        dice: Dice(seed << 8 | index << 1 | pool as u64),
+        agent: &agent,
+    };
+    let mut clients: Vec<_> = (0..).zip(volumes).map(client).collect();
+    let rounds = steps.div_ceil(STEPS_IN_A_ROUND).max(Mishap::ALL.len() as u64);
+    for mishap in Mishap::ALL.into_iter().cycle().skip(seed as usize % 3).take(rounds as usize) {
+        thread::scope(|scope| {
+            for client in &mut clients {
+                scope.spawn(|| {
+                    for _ in 0..STEPS_IN_A_ROUND {
+                        let manner = client.act();
+                        *tally.lock().unwrap().entry(manner).or_insert(0) += 1;
+                    }
+                });
+            }
+        });
+        mishap.befall(&node, &mut clients.iter_mut().map(|it| &mut it.subject).collect::<Vec<_>>());
+    }
     thread::scope(|scope| {
-        for (index, (backing, access)) in (0..).zip(volumes) {
-            let subject = Subject::new(&node, &format!("volume-{index}"), backing, access);
-            let dice = Dice(seed << 8 | index << 1 | pool as u64);
-            let mut client = Client { subject, dice, agent: &agent };
-            let tally = &tally;
-            scope.spawn(move || {
-                for _ in 0..steps {
-                    let manner = client.act();
-                    *tally.lock().unwrap().entry(manner).or_insert(0) += 1;
-                }
-                client.subject.finish();
-            });
-        }
+        clients.into_iter().for_each(|it| drop(scope.spawn(|| it.subject.finish())))
     });
     node.assert_clean();
     let tally = tally.into_inner().unwrap();

@@ -66,7 +66,12 @@ fn the_records_of_format_1_are_still_understood() {
     }
     let (used, snapshot) = (Node::id_of("pool", "used"), Node::id_of("snap", "moment"));
     run("mkfs.ext4 -q -b 4096", &node.image(&snapshot));
-    data::write_at(&node.image(&Node::id_of("pool", "unfinished")), MIB, b"what mkfs had written");
+    let unfinished = node.image(&Node::id_of("pool", "unfinished"));
+    let record = fs::read(unfinished.with_file_name("record.json")).unwrap();
+    let record: serde_json::Value = serde_json::from_slice(&record).unwrap();
+    let uuid = record["history"]["formatting"]["uuid"].as_str().unwrap();
+    run(&format!("mkfs.ext4 -q -b 4096 -U {uuid}"), &unfinished);
+    data::write_at(&unfinished, 1024, &[0; 1024]);
     let _disk = node.disk("marked", 32 * MIB);
     node.start_agent();
     assert!(!node.agent_log().contains("the record"), "{}", node.agent_log());
@@ -97,4 +102,29 @@ fn the_records_of_format_1_are_still_understood() {
     assert_eq!(pulled.problems[0].reason, "disk_gone");
     let publication = &pulled.staging.unwrap().publications[0];
     assert!(publication.read_only && publication.pod.as_ref().unwrap().name == "db-0");
+}
+
+#[test]
+fn a_pools_identity_and_a_failed_growth_of_format_1_are_still_understood() {
+    let node = Node::builder().stopped();
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/format-1-identity");
+    run(&format!("cp -r {}/.", fixture.display()), &node.scratch);
+    let expected = node.state_dir.join("pools/default.json");
+    let text = fs::read_to_string(&expected).unwrap();
+    fs::write(&expected, text.replace("/var/lib/blockagent/pool", node.pool_dir.to_str().unwrap()))
+        .unwrap();
+    let disk = node.disk("stunted", 32 * MIB);
+    disk.format("ext4");
+    disk.grow(64 * MIB);
+
+    let aside = node.scratch.join("aside");
+    fs::rename(&node.pool_dir, &aside).unwrap();
+    node.start_agent();
+    node.local().volumes().refused(Code::Unavailable, &["missing"]);
+    fs::rename(&aside, &node.pool_dir).unwrap();
+    assert_eq!(node.local().volumes().unwrap(), []);
+
+    let volume = node.disks().volume("stunted", Access::EXT4);
+    volume.bring_up();
+    volume.expand(64 * MIB).refused(Code::FailedPrecondition, &["has failed before"]);
 }

@@ -1,11 +1,13 @@
 //! A model of one volume and its data: what each call must answer, and what it must leave.
 //! [`Subject`] holds a real volume to it.
 
+mod mishap;
 mod sight;
 mod subject;
 
 use blockagent_tests::{Access, Code, MIB};
 
+pub use mishap::Mishap;
 pub use subject::Subject;
 
 /// Sizes are the smallest plus a number of these, which is more than a filesystem's overhead.

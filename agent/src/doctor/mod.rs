@@ -1,16 +1,19 @@
 //! Checks what the agent needs of its node. Each failure comes with its fix.
 
+mod storage;
+
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Mutex;
 
-use blockagent_proto::size::Size;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 use rustix::mount::{FsOpenFlags, fsopen};
 use rustix::thread::CapabilitySet;
+
+pub use storage::examine_pool;
 
 use crate::config::Config;
 use crate::filesystem::Filesystem;
@@ -57,7 +60,8 @@ impl Check {
     }
 }
 
-/// Only with `run_tools` does this start a process. Otherwise the tools' last results stand.
+/// All but the pool. Only with `run_tools` does this start a process or write anything. Otherwise
+/// the tools' last results stand.
 pub fn examine(config: &Config, volumes: &Volumes, run_tools: bool) -> Vec<Check> {
     if run_tools {
         static TRYING: Mutex<()> = Mutex::new(());
@@ -70,8 +74,8 @@ pub fn examine(config: &Config, volumes: &Volumes, run_tools: bool) -> Vec<Check
     checks.extend(Tool::ALL.into_iter().filter_map(|it| tool(volumes, it)));
     checks.extend([uevents(volumes), latency_tracing(volumes), mount_namespace(), socket(config)]);
     checks.extend(config.mount_roots.iter().map(|root| mount_root(root)));
-    let of_pool = [loop_control()].into_iter().chain(pool(volumes));
-    checks.extend(of_pool.map(|check| Check { affects: Some(Kind::Pool), ..check }));
+    let folders = [("state_dir", &config.state_dir), ("runtime_dir", &config.runtime_dir)];
+    checks.extend(folders.map(|(key, dir)| storage::folder(key, dir, run_tools)));
     checks
 }
 
@@ -275,72 +279,4 @@ fn mount_root(root: &Path) -> Check {
             Check::failed(name, Finding::Warning, format!("cannot be opened: {error}"), fix)
         }
     }
-}
-
-fn loop_control() -> Check {
-    match File::open("/dev/loop-control") {
-        Ok(_) => Check::passed("loop devices", "/dev/loop-control opens"),
-        Err(error) => {
-            let message = format!("/dev/loop-control cannot be opened: {error}");
-            Check::failed(
-                "loop devices",
-                Finding::Fatal,
-                message,
-                "Run modprobe loop, and run the agent as root",
-            )
-        }
-    }
-}
-
-fn pool(volumes: &Volumes) -> Vec<Check> {
-    let dir = volumes.pool.config.dir.display();
-    let fix = "Free some space there, or move pool.dir to a larger filesystem";
-    let mut checks = vec![match volumes.pool.filesystem_space() {
-        Err(error) => Check::failed(
-            "pool space",
-            Finding::Fatal,
-            error.to_string(),
-            "Restore the folder, and restart the agent",
-        ),
-        Ok(space) => {
-            let message = format!("{dir} has {} free above its reserve", Size(space.spare()));
-            match space.is_nearly_full() {
-                true => Check::failed("pool space", Finding::Warning, message, fix),
-                false => Check::passed("pool space", message),
-            }
-        }
-    }];
-    let features = match volumes.pool.features() {
-        Ok(features) => features,
-        Err(error) => {
-            checks.push(Check::failed(
-                "pool",
-                Finding::Error,
-                error.to_string(),
-                format!("Make {dir} writable"),
-            ));
-            return checks;
-        }
-    };
-    let supports = [
-        (
-            "pool reflink",
-            features.reflink,
-            "snapshots and clones copy their data",
-            "Keep pool.dir on XFS or btrfs for instant ones",
-        ),
-        (
-            "pool direct I/O",
-            features.direct_io,
-            "data is cached twice",
-            "Keep pool.dir on ext4 or XFS",
-        ),
-    ];
-    checks.extend(supports.map(|(name, supported, consequence, fix)| match supported {
-        true => Check::passed(name, "supported"),
-        false => {
-            Check::failed(name, Finding::Warning, format!("not supported, so {consequence}"), fix)
-        }
-    }));
-    checks
 }

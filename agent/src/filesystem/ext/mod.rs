@@ -1,5 +1,8 @@
 //! ext3 and ext4: the superblock, the journal, and the arguments of mke2fs.
 
+pub mod debris;
+mod growth;
+
 use std::io;
 
 use uuid::Uuid;
@@ -28,6 +31,9 @@ const EXT3_FEATURES: &str =
     "none,has_journal,ext_attr,resize_inode,dir_index,filetype,sparse_super,large_file";
 const EXT4_FEATURES: &str = "extent,64bit,flex_bg,huge_file,dir_nlink,extra_isize,metadata_csum";
 
+/// The `compat` features that resize2fs 1.47 supports.
+const KNOWN_COMPAT_FEATURES: u64 = 0x1E3F;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Superblock {
     pub uuid: Uuid,
@@ -38,7 +44,21 @@ pub struct Superblock {
     /// The kernel cannot grow such a filesystem.
     pub sparse_super2: bool,
     pub is_ext4: bool,
+    /// It was not unmounted cleanly, and its journal has yet to be replayed.
+    pub needs_replay: bool,
+    /// Of all its bytes, which any tool that writes to the filesystem changes.
+    pub fingerprint: u32,
     sparse_super: bool,
+    is_64bit: bool,
+    meta_bg: bool,
+    resize_inode: bool,
+    /// Of those that the kernel may ignore.
+    has_unknown_features: bool,
+    /// Its inode tables need not be zeroed before use.
+    lazy_inode_tables: bool,
+    free_blocks: u64,
+    group_inodes: u64,
+    flex_groups: u64,
     first_block: u64,
     group_blocks: u64,
     cluster_blocks: u64,
@@ -62,16 +82,26 @@ impl Superblock {
         }
         let block_size = 1024 << block_log;
         let (is_64bit, bigalloc) = (incompat & 0x80 != 0, ro_compat & 0x200 != 0);
-        let checksum = u64::from(!CRC32C.checksum(&bytes[..0x3FC]));
+        let fingerprint = CRC32C.checksum(&bytes[..0x3FC]);
         Some(Self {
             uuid: Uuid::from_bytes(field(bytes, 0x68)),
             block_size,
             blocks: long(0x4) | if is_64bit { long(0x150) << 32 } else { 0 },
             has_errors: short(0x3A) & 0x2 != 0,
-            checksum_ok: ro_compat & 0x400 == 0 || checksum == long(0x3FC),
+            checksum_ok: ro_compat & 0x400 == 0 || u64::from(!fingerprint) == long(0x3FC),
             sparse_super2: compat & 0x200 != 0,
             is_ext4: incompat & !0x16 != 0,
+            needs_replay: incompat & 0x4 != 0,
+            fingerprint,
             sparse_super: ro_compat & 0x1 != 0,
+            is_64bit,
+            meta_bg: incompat & 0x10 != 0,
+            resize_inode: compat & 0x10 != 0,
+            has_unknown_features: compat & !KNOWN_COMPAT_FEATURES != 0,
+            lazy_inode_tables: ro_compat & 0x410 != 0,
+            free_blocks: long(0xC) | if is_64bit { long(0x158) << 32 } else { 0 },
+            group_inodes: long(0x28),
+            flex_groups: if incompat & 0x200 != 0 { 1 << bytes[0x174].min(31) } else { 1 },
             first_block: long(0x14),
             group_blocks,
             cluster_blocks: if bigalloc {
@@ -84,27 +114,6 @@ impl Superblock {
             descriptor_size: if is_64bit { short(0xFE) } else { 32 },
             journal_map: field(bytes, 0x10C),
         })
-    }
-
-    /// The blocks that it should have on a device of `size` bytes, if that is more than it has.
-    /// Like resize2fs, this leaves out a last group that is too small for its own metadata.
-    pub fn growth(&self, size: u64) -> Option<u64> {
-        let usable = size - size % rustix::param::page_size() as u64;
-        let mut blocks = usable / self.block_size / self.cluster_blocks * self.cluster_blocks;
-        let in_groups = blocks.checked_sub(self.first_block)?;
-        let (last, tail) = (in_groups / self.group_blocks, in_groups % self.group_blocks);
-        let descriptors = (last + 1).saturating_mul(self.descriptor_size).div_ceil(self.block_size);
-        let backup = 1 + descriptors + self.reserved_table_blocks;
-        let overhead = 2 + self.inode_table_blocks + if self.has_backup(last) { backup } else { 0 };
-        if tail < overhead + self.cluster_blocks.max(50) {
-            blocks -= tail;
-        }
-        (blocks > self.blocks).then_some(blocks)
-    }
-
-    fn has_backup(&self, group: u64) -> bool {
-        let is_power_of = |base: u64| base.pow(group.max(1).ilog(base)) == group.max(1);
-        self.sparse_super2 || !self.sparse_super || [3, 5, 7].into_iter().any(is_power_of)
     }
 
     /// Reads the journal that this copy of the superblock points to.
@@ -190,33 +199,4 @@ pub fn mkfs_arguments(intent: Intent, options: &FormatOptions, zeroed: bool) -> 
     let numbers =
         numbers.into_iter().filter_map(|(flag, n)| Some([flag.to_owned(), n?.to_string()]));
     fixed.into_iter().map(str::to_owned).chain(numbers.flatten()).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_last_group_too_small_for_its_metadata_is_not_growth() {
-        let superblock = Superblock {
-            block_size: 4096,
-            blocks: 8 * 32768,
-            sparse_super: true,
-            group_blocks: 32768,
-            cluster_blocks: 1,
-            inode_table_blocks: 512,
-            descriptor_size: 64,
-            ..Superblock::default()
-        };
-        let cases = [
-            (512, None),
-            (1024, None),
-            (1026, None),
-            (1027, Some(1027 * 256)),
-            (2048, Some(2048 * 256)),
-        ];
-        for (mebibytes, blocks) in cases {
-            assert_eq!(superblock.growth(mebibytes * MIB), blocks, "{mebibytes}");
-        }
-    }
 }

@@ -1,5 +1,7 @@
 //! XFS: the superblock, its growth, and the arguments of mkfs.xfs.
 
+pub mod debris;
+
 use uuid::Uuid;
 
 use super::{CRC32C, FormatOptions, field};

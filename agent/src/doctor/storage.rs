@@ -1,0 +1,156 @@
+//! The checks of where the agent keeps things: its own folders, and the pool.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use blockagent_proto::size::Size;
+use rustix::fs::{Access, access, statvfs};
+
+use super::{Check, Finding};
+use crate::config::Config;
+use crate::id::Kind;
+use crate::pool::{self, Absence, Pool};
+use crate::volume::Volumes;
+
+/// `key` is the folder's name in the config.
+pub fn folder(key: &str, dir: &Path, try_a_write: bool) -> Check {
+    let shown = dir.display();
+    match check_writable(dir).and_then(|()| if try_a_write { write_in(dir) } else { Ok(()) }) {
+        Ok(()) => Check::passed(key, format!("{shown} is writable")),
+        Err(error) => Check::failed(
+            key,
+            Finding::Error,
+            format!("{shown} takes no new records, so volumes may fail to stage: {error}"),
+            "Free some space on its filesystem, or make that writable. Keep the files in the folder",
+        ),
+    }
+}
+
+fn check_writable(dir: &Path) -> io::Result<()> {
+    access(dir, Access::WRITE_OK)?;
+    let stat = statvfs(dir)?;
+    // btrfs counts no inodes.
+    let is_full = stat.f_blocks > 0 && stat.f_bavail == 0 || stat.f_files > 0 && stat.f_favail == 0;
+    if is_full { Err(io::Error::other("its filesystem is full")) } else { Ok(()) }
+}
+
+/// A filesystem that has stopped writes after an error may show it in no other way.
+fn write_in(dir: &Path) -> io::Result<()> {
+    match File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(dir) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(()),
+        opened => opened?.write_all(&[1; 4096]),
+    }
+}
+
+/// Never waits long for a pool that hangs.
+pub async fn examine_pool(config: &Config, volumes: &Arc<Volumes>) -> Vec<Check> {
+    let roots = config.mount_roots.clone();
+    let checks = volumes.read_pool(move |pool| present_pool(pool, &roots)).await;
+    let checks = checks.unwrap_or_else(|error| vec![unavailable(&error)]);
+    let all = [loop_control()].into_iter().chain(checks);
+    all.map(|check| Check { affects: Some(Kind::Pool), ..check }).collect()
+}
+
+fn loop_control() -> Check {
+    match File::open("/dev/loop-control") {
+        Ok(_) => Check::passed("loop devices", "/dev/loop-control opens"),
+        Err(error) => {
+            let message = format!("/dev/loop-control cannot be opened: {error}");
+            let fix = "Run modprobe loop, and run the agent as root";
+            Check::failed("loop devices", Finding::Fatal, message, fix)
+        }
+    }
+}
+
+fn unavailable(error: &pool::Error) -> Check {
+    let pool::Error::Unavailable { dir, absence } = error else {
+        return Check::failed(
+            "pool",
+            Finding::Fatal,
+            error.to_string(),
+            "Check its disk and the kernel's log",
+        );
+    };
+    // One that is only slow must not take the shim out of service.
+    let finding =
+        if matches!(**absence, Absence::NoAnswer) { Finding::Error } else { Finding::Fatal };
+    Check::failed(
+        "pool",
+        finding,
+        format!("{} is unavailable: {absence}", dir.display()),
+        absence.fix(),
+    )
+}
+
+fn present_pool(pool: &Pool, mount_roots: &[PathBuf]) -> Result<Vec<Check>, pool::Error> {
+    let mut checks = vec![space(pool)?, overcommit(pool, mount_roots)];
+    let dir = &pool.config.dir;
+    let features = match access(dir, Access::WRITE_OK) {
+        Ok(()) => pool.features().map_err(|error| error.to_string()),
+        Err(errno) => Err(format!("{} cannot be written to: {errno}", dir.display())),
+    };
+    let features = match features {
+        Ok(features) => features,
+        Err(message) => {
+            let fix = format!("Make {} writable, with some space free", dir.display());
+            checks.push(Check::failed("pool", Finding::Error, message, fix));
+            return Ok(checks);
+        }
+    };
+    let supports = [
+        (
+            "pool reflink",
+            features.reflink,
+            "snapshots and clones copy their data",
+            "For instant ones, move the pool to XFS or btrfs",
+        ),
+        (
+            "pool direct I/O",
+            features.direct_io,
+            "data is cached twice",
+            "Move the pool to ext4 or XFS",
+        ),
+    ];
+    checks.extend(supports.map(|(name, supported, consequence, fix)| match supported {
+        true => Check::passed(name, "supported"),
+        false => {
+            Check::failed(name, Finding::Warning, format!("not supported, so {consequence}"), fix)
+        }
+    }));
+    Ok(checks)
+}
+
+fn space(pool: &Pool) -> Result<Check, pool::Error> {
+    let space = pool.filesystem_space()?;
+    let message =
+        format!("{} has {} free above its reserve", pool.config.dir.display(), Size(space.spare()));
+    let fix =
+        "Run blockctl trim, enlarge its filesystem, or delete snapshots that are no longer needed";
+    Ok(match space.is_nearly_full() {
+        true => Check::failed("pool space", Finding::Warning, message, fix),
+        false => Check::passed("pool space", message),
+    })
+}
+
+fn overcommit(pool: &Pool, mount_roots: &[PathBuf]) -> Check {
+    let (name, times) = ("pool overcommit", pool.config.overcommit);
+    match mount_roots.iter().find(|root| pool.shares_filesystem_with(root)) {
+        _ if times == 1.0 => Check::passed(name, "it promises no more than it holds"),
+        None => {
+            Check::passed(name, format!("{times} times, on a filesystem that kubelet does not use"))
+        }
+        Some(root) => Check::failed(
+            name,
+            Finding::Warning,
+            format!(
+                "it promises {times} times what it holds, on the filesystem of {}. One volume can \
+                 fill that, and break the other volumes and kubelet",
+                root.display()
+            ),
+            "Set pool.overcommit = 1, or move the pool to a filesystem of its own",
+        ),
+    }
+}

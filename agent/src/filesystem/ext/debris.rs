@@ -1,0 +1,105 @@
+//! Recognises what mke2fs writes before the primary superblock, which it writes last.
+//!
+//! Only the superblocks carry the UUID, and the geometry may not be on the disk yet. So the rest is
+//! known by its form: each structure as a new, empty filesystem has it.
+
+use uuid::Uuid;
+
+use super::{Journal, SUPERBLOCK_AT, SUPERBLOCK_BYTES, Superblock};
+use crate::filesystem::field;
+use crate::sys::direct::is_zero;
+
+/// The smallest block. Every structure starts on a multiple of it.
+pub const UNIT: usize = 1024;
+/// A directory block and an extent block end with a checksum, within this many bytes.
+const TRAILER: usize = 12;
+
+/// Whether the format that was given `uuid` would write these bytes at `offset`, on a device of
+/// `size` bytes.
+pub fn is_debris(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> bool {
+    let (body, max_block) = (&unit[..UNIT - TRAILER], size / UNIT as u64);
+    // The boot sectors are zeroed, and anything in the primary's place is a damaged superblock.
+    offset >= (SUPERBLOCK_AT + SUPERBLOCK_BYTES) as u64
+        && (Superblock::parse(unit).is_some_and(|it| it.uuid == uuid)
+            || Journal::parse(unit) == Journal::Fresh && unit[48..64] == *uuid.as_bytes()
+            || is_bitmap(unit)
+            || [32, 64]
+                .into_iter()
+                .any(|len| unit.chunks(len).all(|it| is_descriptor(it, max_block)))
+            || is_block_list(unit, max_block)
+            || unit.chunks(128).all(is_part_of_reserved_inode)
+            || is_new_directory(body)
+            || is_extent_node(body))
+}
+
+fn short(bytes: &[u8], at: usize) -> usize {
+    u16::from_le_bytes(field(bytes, at)).into()
+}
+
+fn long(bytes: &[u8], at: usize) -> u64 {
+    u32::from_le_bytes(field(bytes, at)).into()
+}
+
+/// A few runs of ones, for the metadata and for the padding.
+fn is_bitmap(unit: &[u8]) -> bool {
+    let bits = unit.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1));
+    bits.clone().zip(bits.skip(1)).filter(|(bit, next)| bit != next).count() <= 12
+}
+
+/// Unused, or with the places of a group's two bitmaps and its inode table.
+fn is_descriptor(entry: &[u8], max_block: u64) -> bool {
+    let high = |at| if entry.len() == 64 { long(entry, 32 + at) << 32 } else { 0 };
+    let [blocks, inodes, table] = [0, 4, 8].map(|at| long(entry, at) | high(at));
+    let (directories, flags, snapshot_bitmap) =
+        (short(entry, 16), short(entry, 18), long(entry, 20));
+    is_zero(entry)
+        || [blocks, inodes, table].iter().all(|block| (1..max_block).contains(block))
+            && blocks != inodes
+            && inodes != table
+            && directories <= 2
+            && flags < 8
+            && snapshot_bitmap == 0
+}
+
+/// An indirect block of the resize inode or of ext3's journal. The former's list may wrap around.
+fn is_block_list(unit: &[u8], max_block: u64) -> bool {
+    let blocks: Vec<_> = unit.chunks(4).map(|it| long(it, 0)).filter(|&it| it != 0).collect();
+    blocks.iter().all(|&block| block < max_block)
+        && blocks.windows(2).filter(|pair| pair[0] >= pair[1]).count() <= 1
+}
+
+/// The first 128 bytes of the root, lost+found, the journal or another reserved inode; or the extra
+/// fields that follow them.
+fn is_part_of_reserved_inode(part: &[u8]) -> bool {
+    let (mode, links) = (short(part, 0), short(part, 26));
+    // The owner, the time of deletion, the group, the generation and the attribute block.
+    let is_new = [2..4, 20..26, 100..108].into_iter().all(|unset| is_zero(&part[unset]));
+    match mode {
+        0o40755 | 0o40700 | 0o100600 => is_new && links <= 3,
+        // Nothing but times and a checksum.
+        0 => is_new && is_zero(&part[4..8]) && is_zero(&part[20..124]),
+        // Here it is the length of the extra fields.
+        32 => is_zero(&part[32..]),
+        _ => false,
+    }
+}
+
+/// Part of the root or of lost+found, which may have no entry at all.
+fn is_new_directory(mut body: &[u8]) -> bool {
+    while !is_zero(body) {
+        let Some(header) = body.get(..8) else { return false };
+        let (len, name_end) = (short(header, 4).min(body.len()), 8 + usize::from(header[6]));
+        let entry = (long(header, 0), body.get(8..name_end).unwrap_or(b"?"));
+        let is_known = matches!(entry, (0, b"") | (2 | 11, b"." | b".." | b"lost+found"));
+        if !is_known || !body.get(name_end..len).is_some_and(is_zero) {
+            return false;
+        }
+        body = &body[len..];
+    }
+    true
+}
+
+/// The map of a journal with more extents than its inode holds.
+fn is_extent_node(body: &[u8]) -> bool {
+    short(body, 0) == 0xF30A && body.get(12 * (1 + short(body, 2))..).is_some_and(is_zero)
+}

@@ -1,0 +1,34 @@
+//! Mounting a sparse volume while its pool has little or no space left.
+
+use super::{Error, Volumes};
+use crate::pool::Entry;
+use crate::{filesystem, mount};
+
+impl Volumes {
+    /// Frees some of the pool's headroom if the mount may need it. Returns whether it may.
+    pub(super) fn make_room_to_mount(&self, entry: Option<&Entry>) -> bool {
+        let sparse = entry.filter(|entry| !entry.record.preallocated);
+        let space = sparse.and_then(|_| self.pool.filesystem_space().ok());
+        let Some(space) = space.filter(|it| it.is_short()) else { return false };
+        if let Err(error) = self.pool.release_headroom(&space) {
+            tracing::warn!("{error}");
+        }
+        true
+    }
+
+    /// The kernel and the tools see a full pool only as I/O errors, and their advice would mislead.
+    pub(super) fn blame_full_pool(&self, entry: Option<&Entry>, error: Error) -> Error {
+        use filesystem::Error::{NeedsRepair, System, ToolFailed};
+        let may_be_a_failed_write = matches!(
+            error,
+            Error::Mount(mount::Error::Refused { .. })
+                | Error::Filesystem(ToolFailed { .. } | NeedsRepair { .. } | System(_))
+                | Error::System(_)
+        );
+        let is_full = || self.pool.filesystem_space().is_ok_and(|it| it.is_full());
+        if !may_be_a_failed_write || entry.is_none() || !is_full() {
+            return error;
+        }
+        Error::PoolFull { headroom: self.pool.headroom() }
+    }
+}

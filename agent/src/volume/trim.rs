@@ -1,0 +1,125 @@
+//! Gives the free space of a mounted sparse volume back to the pool.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use super::{Done, Error, Problem, Staged, Volumes};
+use crate::filesystem::Usage;
+use crate::id::{Kind, VolumeId};
+use crate::lock;
+use crate::mount::MountRoot;
+use crate::pool::Entry;
+use crate::sys::{self, Doing};
+
+/// A longer trim goes in several turns, so that the volume's other operations need not wait for it.
+const MAX_TURN: Duration = Duration::from_secs(2);
+/// One call covers a multiple of this, since ext4 notes which of its groups it has trimmed.
+const GROUP_BYTES: u64 = 128 << 20;
+const MAX_CALLS: u64 = 1024;
+/// What must be there to gain before an unstage is made to wait for it.
+const WORTH_AN_UNSTAGE: u64 = 32 << 20;
+
+pub struct Trimmer {
+    /// `None` if the agent never trims by itself.
+    pub interval: Option<Duration>,
+    /// What each image took beyond its filesystem's used bytes after its last trim. That is its
+    /// journal and tables, which no trim gives back.
+    overheads: Mutex<HashMap<VolumeId, u64>>,
+}
+
+impl Trimmer {
+    pub fn new(interval: Option<Duration>) -> Self {
+        Self { interval, overheads: Mutex::default() }
+    }
+
+    pub fn forget(&self, id: &VolumeId) {
+        lock(&self.overheads).remove(id);
+    }
+}
+
+/// The result of one turn.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Trimmed {
+    pub freed_bytes: u64,
+    /// Where the next turn starts, unless the trim is complete.
+    pub resume_at: Option<u64>,
+}
+
+impl Volumes {
+    /// Trims from byte `from` for one turn, unless there seems to be less than `min_gain` to gain.
+    pub fn trim(&self, id: &VolumeId, from: u64, min_gain: u64) -> Result<(Done, Trimmed), Error> {
+        if id.kind() != Kind::Pool {
+            return Err(Error::NotTrimmable("a disk, which takes nothing from the pool"));
+        }
+        let entry = self.entry(id)?;
+        if entry.record.preallocated {
+            return Err(Error::NotTrimmable("preallocated, and keeps its space"));
+        }
+        let root = self.root_to_trim(self.registry.peek(id))?;
+        let unused = |entry: &Entry| {
+            entry.allocated.saturating_sub(Usage::of(&root).map_or(0, |it| it.used_bytes))
+        };
+        let overhead = lock(&self.trimmer.overheads).get(id).copied().unwrap_or(0);
+        if from == 0 && unused(&entry).saturating_sub(overhead) < min_gain {
+            return Ok((Done::default(), Trimmed::default()));
+        }
+        self.pool.check_no_other_writer(id)?;
+
+        let (start, mut at) = (Instant::now(), from);
+        if from == 0 {
+            // A deleted file's blocks are free only once the journal has the deletion.
+            self.sync_filesystem(id, &root);
+        }
+        let before = self.entry(id)?;
+        let step = (entry.size / MAX_CALLS).max(1).next_multiple_of(GROUP_BYTES);
+        while at < entry.size && (at == from || start.elapsed() < MAX_TURN) {
+            at = match sys::fs::trim(root.dir(), at..at + step) {
+                // The filesystem ends before its device does.
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) && at > 0 => entry.size,
+                trimmed => trimmed.doing("trim its filesystem").map(|()| at + step)?,
+            };
+        }
+        let (after, resume_at) = (self.entry(id)?, (at < entry.size).then_some(at));
+        if resume_at.is_none() {
+            lock(&self.trimmer.overheads).insert(id.clone(), unused(&after));
+        }
+        let freed_bytes = before.allocated.saturating_sub(after.allocated);
+        Ok((Done::changed(freed_bytes > 0), Trimmed { freed_bytes, resume_at }))
+    }
+
+    /// An unmounted volume cannot be trimmed, so this is the last chance. It takes one turn at most.
+    pub(super) fn trim_before_unstage(&self, id: &VolumeId) {
+        let may_gain = |entry: Entry| !entry.record.preallocated;
+        if self.trimmer.interval.is_some()
+            && self.pool.remembered(id).is_some_and(may_gain)
+            && let Err(error) = self.trim(id, 0, WORTH_AN_UNSTAGE)
+            && !matches!(error, Error::NotTrimmable(_))
+        {
+            tracing::warn!(volume_id = %id, "not trimmed: {error}");
+        }
+    }
+
+    /// Writes the filesystem's cache out, which also tells whether an earlier write has failed.
+    pub(super) fn sync_filesystem(&self, id: &VolumeId, root: &MountRoot) {
+        if rustix::fs::syncfs(root.dir()).is_err() {
+            self.registry.note_failed_writes(id);
+        }
+    }
+
+    fn root_to_trim(&self, staged: Option<Staged>) -> Result<MountRoot, Error> {
+        let staged = staged.ok_or(Error::NotTrimmable("not mounted. Mount it first"))?;
+        if staged.filesystem.is_none() {
+            return Err(Error::NotTrimmable("raw block, whose free space only its user knows"));
+        } else if staged.read_only {
+            return Err(Error::NotTrimmable("mounted read-only. Mount it writable"));
+        }
+        // In a damaged filesystem, a block that is marked free may hold data.
+        match self.open_staging(&staged)? {
+            (Some(root), None) => Ok(root),
+            (_, problem) => {
+                Err(Error::Unhealthy(problem.unwrap_or_else(|| Problem::mount_gone(&staged))))
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Growth that is hard, fails or cannot work. It never damages a filesystem or keeps it from mounting.
+
+use blockagent_tests::process::command;
+use blockagent_tests::*;
+
+use crate::formatting::assert_sound;
+
+/// An agent that can grow ext only offline.
+fn offline_node() -> NodeBuilder {
+    Node::builder().without_capability("sys_resource").set("pool.overcommit", 10_000)
+}
+
+/// A disk of 64 MiB with data on it, that `prepare` has then changed and that has grown to 1 GiB.
+fn outgrown(node: &Node, mkfs: &str, prepare: impl FnOnce(&Disk)) -> (Disk, Volume) {
+    let disk = node.disk("data", 64 * MIB);
+    run(mkfs, &disk.device);
+    disk.write_file("ext4", "data", b"data");
+    prepare(&disk);
+    disk.grow(GIB);
+    (disk, node.disks().volume("data", Access::EXT4))
+}
+
+fn debugfs(disk: &Disk, request: &str) {
+    Output::of(command("debugfs").args(["-w", "-R", request]).arg(&disk.device)).success();
+}
+
+#[track_caller]
+fn assert_mounts_at_its_old_size(volume: &Volume) {
+    volume.bring_up();
+    volume.assert_holds(b"data");
+    assert!(volume.size_seen() <= 64 * MIB, "{}", volume.size_seen());
+}
+
+cases!(a_small_ext4_restored_into_a_thousand_times_its_size_grows_offline:
+    just_past_its_reserved_tables = (64 * MIB, 65 * GIB), far_past = (16 * MIB, 500 * GIB));
+fn a_small_ext4_restored_into_a_thousand_times_its_size_grows_offline((small, large): (u64, u64)) {
+    let node = offline_node().start();
+    let (origin, bytes) =
+        (node.local().create("origin", small, Access::EXT4).unwrap(), data::noise(1, 8 * MIB));
+    origin.bring_up();
+    origin.write(&bytes);
+    let snapshot = origin.snapshot("moment").unwrap().snapshot_id;
+
+    let copy =
+        node.local().create_from(Source::Snapshot(&snapshot), "copy", large, Access::EXT4).unwrap();
+    copy.bring_up();
+    copy.assert_holds(&bytes);
+    assert!(copy.size_seen() > large / 10 * 9, "{}", copy.size_seen());
+    assert_eq!(copy.expand(large).unwrap(), large);
+    copy.tear_down();
+    assert_sound("ext4", &node.image(&copy.id));
+}
+
+#[test]
+fn a_growth_that_failed_is_not_tried_again_for_that_size_unless_root_asks() {
+    let node = offline_node().start();
+    let (disk, volume) = outgrown(&node, "mkfs.ext4 -q", |_| {});
+    node.tools.wrap("resize2fs", "echo 'not today'; exit 1");
+    assert_mounts_at_its_old_size(&volume);
+    let runs = node.tools.runs();
+
+    node.reboot();
+    assert_mounts_at_its_old_size(&volume);
+    let refusal = volume.expand(GIB).unwrap_err();
+    assert!(!refusal.message().contains("next stage"), "{refusal}");
+    Err::<(), _>(refusal).refused(Code::FailedPrecondition, &["failed before", "lower", "--retry"]);
+    assert_eq!(node.tools.runs(), runs);
+
+    volume.tear_down();
+    disk.grow(2 * GIB);
+    assert_mounts_at_its_old_size(&volume);
+    assert_eq!(node.tools.count("resize2fs"), 2);
+
+    node.tools.restore("resize2fs");
+    node.blockctl(&["grow", "data", "--retry"]).failure(&["next stage"]);
+    volume.tear_down();
+    volume.bring_up();
+    assert!(volume.size_seen() > GIB);
+}
+
+#[test]
+fn an_online_growth_that_the_kernel_failed_is_not_tried_again_for_that_size() {
+    let node = Node::start();
+    let volume = crate::snapshots::holding(&node, Access::XFS, b"data");
+    // On the mount, the calls are two for its geometry, one to measure the work, and the growth.
+    let fault =
+        format!("-P {} -e ioctl -e inject=ioctl:error=EIO:when=5", volume.staging.display());
+    let trace = node.trace_agent(&fault);
+    volume.expand(GIB).refused(Code::FailedPrecondition, &["did not grow", "input/output"]);
+    assert_mentions(&trace.finish(), &["0x6e"]);
+
+    volume.expand(GIB).refused(Code::FailedPrecondition, &["failed before"]);
+    volume.tear_down();
+    volume.bring_up();
+    assert!(volume.size_seen() < 320 * MIB);
+    node.blockctl(&["grow", "origin", "--retry"]).success();
+    assert!(volume.size_seen() > 320 * MIB);
+}
+
+#[test]
+fn errors_that_only_the_check_before_a_growth_finds_never_keep_it_from_mounting() {
+    let node = offline_node().start();
+    // A file in no folder, which e2fsck will not put right unattended.
+    let orphan = |disk: &Disk| {
+        disk.write_file("ext4", "orphan", b"more");
+        debugfs(disk, "unlink orphan");
+    };
+    let (_disk, volume) = outgrown(&node, "mkfs.ext4 -q", orphan);
+    for _ in 0..2 {
+        assert_mounts_at_its_old_size(&volume);
+        assert_eq!(node.inspect("data").problems, []);
+        volume.tear_down();
+    }
+    assert_eq!(node.tools.runs().len(), 1, "{:?}", node.tools.runs());
+    assert_mentions(&node.agent_log(), &["e2fsck finds errors", "stop the workload"]);
+}
+
+cases!(a_growth_that_cannot_work_is_never_tried_and_no_restart_is_advised:
+    bigalloc = ("mkfs.ext4 -q -b 4096 -O bigalloc -C 16384", "stats", ["bigalloc", "CAP_SYS_RESOURCE"]),
+    unknown_feature = ("mkfs.ext4 -q", "feature FEATURE_C20", ["cannot grow beyond 64 MiB", "feature"]));
+fn a_growth_that_cannot_work_is_never_tried_and_no_restart_is_advised(
+    (mkfs, change, words): (&str, &str, [&str; 2]),
+) {
+    let node = offline_node().start();
+    let (_disk, volume) = outgrown(&node, mkfs, |disk| debugfs(disk, change));
+    assert_mounts_at_its_old_size(&volume);
+    let refusal = volume.expand(GIB).unwrap_err();
+    assert_mentions(refusal.message(), &["lower the claim's request"]);
+    assert!(!refusal.message().contains("next stage"), "{refusal}");
+    Err::<(), _>(refusal).refused(Code::FailedPrecondition, &words);
+    assert_eq!(node.tools.runs(), [] as [String; 0]);
+}
+
+#[test]
+fn a_growth_whose_tables_the_pool_has_no_room_for_waits_until_it_has() {
+    let node = offline_node().pool(Pool::Ext4, 256 * MIB).start();
+    let volume = crate::snapshots::holding(&node, Access::EXT3, b"data");
+    volume.tear_down();
+    volume.controller_expand(2 * GIB).unwrap();
+    node.fill_pool(16 * MIB);
+    assert_mounts_at_its_old_size(&volume);
+    assert_eq!(node.tools.count("resize2fs"), 0);
+
+    volume.tear_down();
+    node.unfill_pool();
+    volume.bring_up();
+    assert!(volume.size_seen() > GIB);
+}
