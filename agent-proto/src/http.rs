@@ -1,6 +1,7 @@
 //! The HTTP server behind the agent's and the shim's metrics.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,11 +11,12 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
+use crate::connections::{Activity, ConnectionLimit};
+
 /// Together these keep the network from using up the descriptors and memory that volumes need.
-const MOST_CONNECTIONS: usize = 32;
+const MAX_BUSY_CONNECTIONS: usize = 32;
 const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
 const LARGEST_REQUEST: usize = 16 << 10;
 
@@ -33,15 +35,18 @@ pub async fn serve<F>(listener: TcpListener, page: impl Fn(String) -> F + Send +
 where
     F: Future<Output = Page> + Send + 'static,
 {
-    let (page, slots) = (Arc::new(page), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
-    while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
+    let (page, limit) = (Arc::new(page), ConnectionLimit::new(MAX_BUSY_CONNECTIONS));
+    loop {
         let Ok((stream, _)) = listener.accept().await else {
             // Such as no free descriptor, which would otherwise make this loop spin.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let page = Arc::clone(&page);
+        let slot = Arc::new(limit.admit().await);
+        let (page, served) = (Arc::clone(&page), Arc::clone(&slot));
         let service = service_fn(move |request: Request<_>| {
+            // A connection has one request, so it is busy until it closes.
+            served.set_activity(Activity::Busy);
             let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
             answer(is_read.then(|| page(request.uri().path().to_owned())))
         });
@@ -49,7 +54,13 @@ where
             .keep_alive(false)
             .max_buf_size(LARGEST_REQUEST)
             .serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async { drop((timeout(LONGEST_CONNECTION, connection).await, slot)) });
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = poll_fn(|cx| slot.poll_evicted(cx)) => {}
+                _ = timeout(LONGEST_CONNECTION, connection) => {}
+            }
+        });
     }
 }
 

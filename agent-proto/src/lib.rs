@@ -1,8 +1,9 @@
 //! The blockagent API, and the little that its three programs share: the Unix transport,
-//! deadlines, a small HTTP server, and sizes as people type them.
+//! deadlines, connection limits, a small HTTP server, and sizes as people type them.
 
 #![forbid(unsafe_code)]
 
+pub mod connections;
 pub mod deadline;
 pub mod http;
 pub mod silence;

@@ -40,6 +40,10 @@ use crate::registrar::Registrar;
 /// the caller's retry collects the result.
 const DRAIN: Duration = Duration::from_secs(2);
 
+/// Kubelet makes a connection for each call. With the shim's other sockets, this fits in the usual
+/// limit of 1,024 descriptors.
+const MAX_BUSY_CONNECTIONS: usize = 512;
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let flags = Flags::parse();
@@ -83,7 +87,12 @@ async fn serve(flags: &Flags, endpoint: &Path) -> io::Result<()> {
     // Each server is a task that runs until `stop` is dropped. If one ends early, all do.
     let (stop, stopped) = watch::channel(());
     let mut servers = JoinSet::new();
-    servers.spawn(socket::serve(endpoint, csi_routes(&driver), stopped.clone())?);
+    servers.spawn(socket::serve(
+        endpoint,
+        csi_routes(&driver),
+        MAX_BUSY_CONNECTIONS,
+        stopped.clone(),
+    )?);
     tracing::info!(
         driver = %flags.backend().driver_name(),
         version = %env!("CARGO_PKG_VERSION"),

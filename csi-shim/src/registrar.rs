@@ -18,6 +18,9 @@ use tonic::{Request, Response, Status};
 use crate::driver::Backend;
 use crate::socket;
 
+/// Only kubelet calls, and each answer is immediate.
+const MAX_BUSY_CONNECTIONS: usize = 16;
+
 pub struct Registrar {
     info: PluginInfo,
     refusal: watch::Sender<Option<String>>,
@@ -41,8 +44,8 @@ impl Registrar {
         stopped: watch::Receiver<()>,
     ) -> io::Result<impl Future<Output = io::Result<()>> + use<>> {
         let path = dir.join(format!("{}-reg.sock", self.info.name));
-        let server =
-            socket::serve(&path, Routes::new(RegistrationServer::from_arc(self)), stopped)?;
+        let routes = Routes::new(RegistrationServer::from_arc(self));
+        let server = socket::serve(&path, routes, MAX_BUSY_CONNECTIONS, stopped)?;
         tracing::info!(socket = ?path, "waiting for kubelet");
         Ok(server)
     }

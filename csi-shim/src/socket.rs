@@ -2,8 +2,10 @@
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use blockagent_proto::transport::{self, AnyAuthority};
+use blockagent_proto::connections::ConnectionLimit;
+use blockagent_proto::transport::{self, LimitedStream};
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 use tokio_stream::StreamExt;
@@ -23,10 +25,12 @@ impl Drop for SocketFile {
     }
 }
 
-/// Listens at once. The future serves until the sender of `stopped` is dropped.
+/// Listens at once. The future serves until the sender of `stopped` is dropped. A new
+/// connection waits while `max_busy` others have calls under way.
 pub fn serve(
     path: &Path,
     routes: Routes,
+    max_busy: usize,
     mut stopped: watch::Receiver<()>,
 ) -> io::Result<impl Future<Output = io::Result<()>> + use<>> {
     let listener = transport::listen(path, MODE).map_err(|error| {
@@ -40,7 +44,11 @@ pub fn serve(
     })?;
     let file = SocketFile(path.to_owned());
     let accepted = UnixListenerStream::new(UnixListener::from_std(listener)?);
-    let connections = accepted.map(|stream| stream.map(AnyAuthority::new));
+    let limit = ConnectionLimit::new(max_busy);
+    let connections = accepted.then(move |stream| {
+        let limit = Arc::clone(&limit);
+        async move { io::Result::Ok(LimitedStream::new(stream?, limit.admit().await)) }
+    });
     let shutdown = async move {
         let _ = stopped.changed().await;
         // While we still listen, so that the file cannot yet be a successor's.

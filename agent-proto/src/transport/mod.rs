@@ -1,7 +1,10 @@
 //! gRPC over Unix sockets.
 
 mod authority;
+mod calls;
+mod frame;
 mod huffman;
+mod limited;
 mod rewrite;
 
 use std::fs::{self, Permissions};
@@ -14,6 +17,7 @@ use hyper_util::rt::TokioIo;
 use tonic::transport::{Channel, Endpoint};
 
 pub use authority::AnyAuthority;
+pub use limited::{ConnectionInfo, LimitedStream};
 
 /// A channel that connects at its first call, and again whenever the connection is lost.
 pub fn channel(socket: &Path) -> Channel {

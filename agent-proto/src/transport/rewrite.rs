@@ -10,10 +10,12 @@ use std::mem;
 use loona_hpack::Decoder;
 use loona_hpack::encoder::encode_integer;
 
+use super::frame::{
+    CONTINUATION, END_HEADERS, END_STREAM, HEAD_BYTES, HEADERS, Head, PADDED, PREFACE_BYTES,
+    PRIORITY,
+};
 use super::huffman;
 
-const PREFACE_BYTES: usize = 24;
-const HEAD_BYTES: usize = 9;
 const PRIORITY_BYTES: usize = 5;
 /// The protocol's defaults, which our servers do not raise.
 const MAX_FRAME_BYTES: usize = 16 << 10;
@@ -21,35 +23,6 @@ const MAX_TABLE_BYTES: usize = 4096;
 /// For a block as it arrives, frame heads included, and again once decoded. It is above h2's own
 /// limit, so that merely large metadata fails one call rather than the connection.
 const MAX_BLOCK_BYTES: usize = 32 << 10;
-
-const HEADERS: u8 = 0x1;
-const CONTINUATION: u8 = 0x9;
-
-const END_STREAM: u8 = 0x1;
-const END_HEADERS: u8 = 0x4;
-const PADDED: u8 = 0x8;
-const PRIORITY: u8 = 0x20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Head {
-    length: usize,
-    kind: u8,
-    flags: u8,
-    stream: u32,
-}
-
-impl Head {
-    fn parse(&[l0, l1, l2, kind, flags, s0, s1, s2, s3]: &[u8; HEAD_BYTES]) -> Self {
-        let length = u32::from_be_bytes([0, l0, l1, l2]) as usize;
-        Self { length, kind, flags, stream: u32::from_be_bytes([s0 & 0x7f, s1, s2, s3]) }
-    }
-
-    fn write(self, out: &mut Vec<u8>) {
-        out.extend(&(self.length as u32).to_be_bytes()[1..]);
-        out.extend([self.kind, self.flags]);
-        out.extend(self.stream.to_be_bytes());
-    }
-}
 
 /// A header block whose last frame has not come yet.
 struct Block {

@@ -6,9 +6,9 @@ use tokio::io::AsyncReadExt;
 
 use super::*;
 use crate::transport::AnyAuthority;
+use crate::transport::frame::DATA;
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-const DATA: u8 = 0;
 
 type Fields = Vec<(Vec<u8>, Vec<u8>)>;
 

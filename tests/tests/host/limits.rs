@@ -1,9 +1,9 @@
 //! How much of the agent a caller with the shim's uid can take up. At each limit the next request is
 //! refused while the others still wait, and root is still served.
 
+mod connections;
+
 use std::fs;
-use std::io::Read;
-use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use blockagent_tests::*;
 use rustix::mount::mount_bind;
 
-use crate::boundary::{OTHER_UID, as_uid, stage, stage_request, unpublish};
+use crate::boundary::{as_uid, stage, stage_request, unpublish};
 
 const MOST_CALLS: usize = 1024;
 
@@ -46,26 +46,6 @@ fn a_request_of_over_64_kib_is_refused() {
     let send = |kib: usize| unpublish(&node.api, "disk", "/a".repeat(kib << 9).as_ref());
     send(63).refused(Code::InvalidArgument, &["too long"]);
     send(64).refused(Code::OutOfRange, &["65536"]);
-}
-
-cases!(a_connection_over_the_limit_is_closed_at_once: shim = (SHIM_UID, 128), other = (OTHER_UID, 16));
-fn a_connection_over_the_limit_is_closed_at_once((uid, limit): (u32, usize)) {
-    let node = Node::start();
-    let connect = || UnixStream::connect(&node.api.path).unwrap();
-    let mut connections: Vec<_> = as_uid(uid, || (0..=limit).map(|_| connect()).collect());
-    let mut over = connections.pop().unwrap();
-    over.set_read_timeout(Some(PATIENCE)).unwrap();
-    assert_eq!(over.read(&mut [0]).unwrap(), 0);
-    list(&node, 0).unwrap();
-    for connection in &mut connections {
-        connection.set_nonblocking(true).unwrap();
-        let read = connection.read_to_end(&mut Vec::new());
-        assert_eq!(read.unwrap_err().kind(), std::io::ErrorKind::WouldBlock, "it should be open");
-    }
-    if uid == SHIM_UID {
-        drop(connections);
-    }
-    wait_until("the shim to be served", || list(&node, SHIM_UID).is_ok());
 }
 
 #[test]

@@ -21,6 +21,7 @@ mod failed_growth;
 mod formatting;
 mod full_pool;
 mod health;
+mod http2;
 mod interrupted_copies;
 mod latency;
 mod life_cycle;

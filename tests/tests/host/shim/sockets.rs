@@ -1,10 +1,7 @@
 //! The shim's sockets, and kubelet's registration through one of them.
 
 use std::fs;
-use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
 
 use blockagent_csi::registration::registration_client::RegistrationClient;
 use blockagent_csi::registration::{InfoRequest, PluginInfo};
@@ -12,6 +9,7 @@ use blockagent_tests::*;
 use rustix::process::Signal;
 
 use super::Pod;
+use crate::http2::Connection;
 
 pub const REGISTERING: &str = "--backend=disk --node-id=n1 --registration-dir=.";
 
@@ -84,42 +82,6 @@ fn a_registration_folder_that_cannot_be_used_is_named_and_no_socket_is_left() {
     }
 }
 
-/// Calls a method with an empty request, written by hand because no Rust client will send this
-/// `:authority`. Returns the bytes of the reply.
-fn call_with_the_path_as_authority(socket: &Path, method: &str) -> String {
-    const DATA: u8 = 0;
-    let frame = |kind: u8, flags: u8, stream: u8, payload: &[u8]| {
-        let [high, low] = u16::try_from(payload.len()).unwrap().to_be_bytes();
-        [&[0, high, low, kind, flags, 0, 0, 0, stream], payload].concat()
-    };
-    let authority = socket.to_str().unwrap().replace('/', "%2F");
-    let fields = [
-        [":method", "POST"],
-        [":scheme", "http"],
-        [":path", method],
-        [":authority", &authority],
-        ["content-type", "application/grpc"],
-        ["te", "trailers"],
-    ];
-    let text = |text: &str| [&[text.len() as u8], text.as_bytes()].concat();
-    let headers = fields.map(|[name, value]| [vec![0], text(name), text(value)].concat()).concat();
-    let mut stream = UnixStream::connect(socket).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    let preface = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
-    let call = [preface, frame(4, 0, 0, &[]), frame(1, 4, 1, &headers), frame(DATA, 1, 1, &[0; 5])];
-    stream.write_all(&call.concat()).unwrap();
-    loop {
-        let mut head = [0; 9];
-        stream.read_exact(&mut head).unwrap();
-        let mut payload = vec![0; u16::from_be_bytes([head[1], head[2]]).into()];
-        stream.read_exact(&mut payload).unwrap();
-        assert!(!matches!(head[3], 3 | 7), "{socket:?} reset the stream or the connection");
-        if head[3] == DATA {
-            return String::from_utf8_lossy(&payload).into();
-        }
-    }
-}
-
 #[test]
 fn every_socket_takes_its_own_path_as_the_authority() {
     let node = Node::start();
@@ -132,6 +94,8 @@ fn every_socket_takes_its_own_path_as_the_authority() {
         (&node.api, "/blockagent.v1.Agent/GetPoolStatus", node.pool_dir.to_str().unwrap()),
     ];
     for (socket, method, expected) in cases {
-        assert_mentions(&call_with_the_path_as_authority(&socket.path, method), &[expected]);
+        let mut connection = Connection::open(&socket.path);
+        connection.start_call(method);
+        assert_mentions(&connection.read_reply(), &[expected]);
     }
 }
