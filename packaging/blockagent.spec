@@ -22,6 +22,13 @@ cp -a "%{tree}/." "%{buildroot}"
 %pre -f %{_sourcedir}/check-uid.sh
 
 %post
+# Only a first install gets a config. An upgrade leaves it as it is, even unedited or deleted.
+config=/etc/blockagent/config.toml
+if [ "$1" = 1 ] && [ ! -e $config ] && [ ! -L $config ]; then
+    install -m 644 /usr/share/blockagent/config.toml $config.new
+    mv $config.new $config
+fi
+
 systemd-sysusers blockagent.conf
 systemd-tmpfiles --create blockagent.conf
 if [ "$1" = 1 ]; then
@@ -53,12 +60,14 @@ fi
 
 %files
 %dir /etc/blockagent
-%config(noreplace) /etc/blockagent/config.toml
+# As a ghost it is neither replaced at an upgrade nor erased with the older package.
+%ghost %config(noreplace) /etc/blockagent/config.toml
 /usr/bin/*
 /usr/lib/systemd/system/*
 /usr/lib/sysusers.d/*
 /usr/lib/tmpfiles.d/*
 /usr/share/bash-completion/completions/*
+/usr/share/blockagent
 /usr/share/fish/vendor_completions.d/*
 /usr/share/zsh/site-functions/*
 %doc /usr/share/man/man?/*

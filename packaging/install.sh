@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: install.sh PROGRAMS PREFIX [DESTDIR]
 # Installs the programs in the folder PROGRAMS, and all that goes with them. Both packages hold
-# exactly this tree.
+# this tree, but for the config: their scripts copy that from share/blockagent at a first install.
 set -eu
 programs=$1 prefix=$2 destdir=${3:-}
 here=$(dirname "$0")
@@ -42,6 +42,12 @@ for program in blockagent blockagent-csi blockctl; do
     [ -x "$programs/$program" ] || fail "$programs/$program is missing; run: make build"
 done
 
+# Only a first install gets a config. A node that has deleted its own runs on the defaults.
+config=$destdir/etc/blockagent/config.toml
+if [ ! -e "$destdir$prefix/bin/blockagent" ] && [ ! -e "$config" ] && [ ! -L "$config" ]; then
+    install -D -m 644 "$units/config.toml" "$config"
+fi
+
 install -D -m 755 -t "$destdir$prefix/bin" \
     "$programs/blockagent" "$programs/blockagent-csi" "$programs/blockctl"
 
@@ -50,6 +56,7 @@ for unit in blockagent.service blockagent.socket blockagent-csi@.service; do
 done
 put lib/sysusers.d/blockagent.conf cat "$units/sysusers.conf"
 put lib/tmpfiles.d/blockagent.conf cat "$units/tmpfiles.conf"
+put share/blockagent/config.toml cat "$units/config.toml"
 
 put share/man/man8/blockagent.8.gz manual blockagent
 put share/man/man8/blockagent-csi.8.gz manual blockagent-csi
@@ -59,6 +66,3 @@ put share/bash-completion/completions/blockctl "$programs/blockctl" completions 
 put share/zsh/site-functions/_blockctl "$programs/blockctl" completions zsh
 put share/fish/vendor_completions.d/blockctl.fish "$programs/blockctl" completions fish
 put share/doc/blockagent/copyright cat "$here/../LICENSE"
-
-config=$destdir/etc/blockagent/config.toml
-[ -e "$config" ] || install -D -m 644 "$units/config.toml" "$config"

@@ -40,13 +40,14 @@ make_deb() {
     name=blockagent_${version}_$architecture.deb
     # Debian's zsh looks for a package's completions under this name.
     mv "$tree/usr/share/zsh/site-functions" "$tree/usr/share/zsh/vendor-completions"
+    # As a conffile, it would be replaced at an upgrade if unedited, and cause a prompt if edited.
+    rm "$tree/etc/blockagent/config.toml"
     need objdump binutils
     glibc=$(objdump -p "$tree"/usr/bin/* | grep -o 'GLIBC_[0-9.]*[0-9]' | sort -V | tail -n 1)
     size=$(du -sk "$tree" | cut -f 1)
     mkdir "$tree/DEBIAN"
     sed -e "s/@VERSION@/$version/; s/@ARCH@/$architecture/; s/@SIZE@/$size/" \
         -e "s/@GLIBC@/${glibc#GLIBC_}/" "$here/deb/control" >"$tree/DEBIAN/control"
-    echo /etc/blockagent/config.toml >"$tree/DEBIAN/conffiles"
     (cd "$tree" && find usr -type f -exec md5sum {} + | sort -k 2) >"$tree/DEBIAN/md5sums"
     install -m 755 -t "$tree/DEBIAN" "$here/deb/postinst" "$here/deb/prerm" "$here/deb/postrm"
     install -m 755 "$here/check-uid.sh" "$tree/DEBIAN/preinst"

@@ -18,6 +18,14 @@ fn first_block(page: &str) -> String {
 fn blockctls_page_takes_a_volume_through_its_life() {
     let guest = guest::shared();
     let run = |script: &str| guest.run(format!("{UNHURRIED}\n{script}"));
+    // The page's volumes add up to more than the guest's disk.
+    let set_overcommit = |times: u32| {
+        guest.run(format!(
+            "sed -i 's/^overcommit = .*/overcommit = {times}/' /etc/blockagent/config.toml
+             systemctl restart blockagent"
+        ))
+    };
+    set_overcommit(10);
     let said = run(&first_block("blockctl.md"));
     assert_mentions(
         &said,
@@ -26,6 +34,7 @@ fn blockctls_page_takes_a_volume_through_its_life() {
     let left = run("blockctl mount recovered; blockctl volumes recovered");
     assert_mentions(&left, &["xfs", "20 GiB"]);
     run("blockctl unmount recovered; blockctl delete recovered; blockctl delete monday");
+    set_overcommit(1);
 }
 
 #[test]
