@@ -40,6 +40,13 @@ pub fn package(format: &str, dir: &Path) -> PathBuf {
     Output::of(&mut script).success().trim_end().into()
 }
 
+/// The folder with the released commit's `source`, its programs in `debug`, and its `packages`.
+pub fn released() -> PathBuf {
+    let dir = built("blockagent").ancestors().nth(2).unwrap().join("released");
+    assert!(dir.exists(), "the released commit is not built; `make test-guest` builds it");
+    dir
+}
+
 /// Makes a guest's disks in `dir`.
 pub(super) fn make_disks(dir: &Path, extra: Option<&Path>) {
     let root = [cached().join("root.img"), dir.join("root.img")];

@@ -40,7 +40,7 @@ use std::{fs, panic, thread};
 use tempfile::TempDir;
 
 pub use self::disk::PciDisk;
-pub use self::image::package;
+pub use self::image::{package, released};
 use self::link::Link;
 pub use self::link::{Ending, Job};
 use self::qemu::Qemu;

@@ -1,9 +1,13 @@
 # The guest tier: the packages, and the Debian one at work in QEMU.
 
-TEST_PACKAGES += mmdebstrap qemu-system-x86 $(PACKAGING_PACKAGES)
+TEST_PACKAGES += git mmdebstrap qemu-system-x86 $(PACKAGING_PACKAGES)
 TEST_TIERS += test-guest
 
 # The tests take turns with one guest, so a second thread would only wait.
-test-guest: test-build
+test-guest: test-build $(TARGET_DIR)/released
 	cargo test $(CARGO_FLAGS) --test guest --config 'target."cfg(unix)".runner="$(strip $(AS_ROOT))"' \
 	    -- --test-threads 1 $(ONLY)
+
+# What the upgrade tests start from. It reuses the dependencies that test-build has compiled.
+$(TARGET_DIR)/released: tests/tests/guest/released.sh | test-build
+	$< "$(TARGET_DIR)"

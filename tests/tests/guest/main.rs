@@ -15,3 +15,4 @@ mod power_loss;
 mod scopes;
 mod service;
 mod support;
+mod upgrade;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use blockagent_tests::guest::package;
+use blockagent_tests::guest::{package, released};
 use blockagent_tests::process::{built, command};
 use blockagent_tests::{Output, SHIM_UID, assert_mentions, cases, data, run};
 use tempfile::{TempDir, tempdir};
@@ -15,7 +15,7 @@ const PROGRAMS: [&str; 3] = ["blockagent", "blockagent-csi", "blockctl"];
 /// Each file's mode and path.
 fn wanted_files(zsh_folder: &str) -> BTreeSet<String> {
     let data = [
-        "/etc/blockagent/config.toml",
+        "/usr/share/blockagent/config.toml",
         "/usr/lib/systemd/system/blockagent.service",
         "/usr/lib/systemd/system/blockagent.socket",
         "/usr/lib/systemd/system/blockagent-csi@.service",
@@ -45,7 +45,7 @@ fn the_debian_package_holds_the_programs_and_all_that_goes_with_them() {
     });
     assert_eq!(files.collect::<BTreeSet<_>>(), wanted_files("vendor-completions"));
     let version = concat!("Version: ", env!("CARGO_PKG_VERSION"));
-    let fields = [version, "libc6 (>= 2.", "e2fsprogs", "xfsprogs", "conffiles"];
+    let fields = [version, "libc6 (>= 2.", "e2fsprogs", "xfsprogs"];
     assert_mentions(&run("dpkg-deb --info", &deb), &fields);
 }
 
@@ -58,7 +58,9 @@ fn the_rpm_holds_the_same_and_owns_no_volume() {
     let listing =
         query(&["--qf", "[%{FILEMODES:perms} %{FILEUSERNAME}/%{FILEGROUPNAME} %{FILENAMES}\n]"]);
     let files = listing.lines().filter(|line| !line.starts_with('d')).map(String::from);
-    assert_eq!(files.collect::<BTreeSet<_>>(), wanted_files("site-functions"));
+    let mut wanted = wanted_files("site-functions");
+    wanted.insert("-rw-r--r-- root/root /etc/blockagent/config.toml".into());
+    assert_eq!(files.collect::<BTreeSet<_>>(), wanted);
     assert!(!listing.contains("/var/"), "{listing}");
     assert_eq!(query(&["--configfiles"]), "/etc/blockagent/config.toml\n");
     assert_mentions(&query(&["--requires"]), &["libblkid.so.1", "libudev.so.1", "xfsprogs"]);
@@ -69,6 +71,53 @@ fn the_rpm_holds_the_same_and_owns_no_volume() {
         assert_mentions(&fs::read_to_string(&script).unwrap(), &["if ["]);
         run("shellcheck --shell=sh", &script);
     }
+}
+
+/// What a node has done with its config.
+#[derive(Clone, Copy)]
+enum Config {
+    Unedited,
+    Edited,
+    Deleted,
+}
+
+/// Checks that `upgrade` leaves the config's folder beneath `root` as it is.
+fn assert_config_is_kept(root: &Path, state: Config, upgrade: impl Fn()) {
+    let folder = root.join("etc/blockagent");
+    let config = folder.join("config.toml");
+    assert_mentions(&fs::read_to_string(&config).unwrap(), &["#overcommit = 10"]);
+    match state {
+        Config::Unedited => {}
+        Config::Edited => fs::write(&config, "# mine").unwrap(),
+        Config::Deleted => fs::remove_file(&config).unwrap(),
+    }
+    let look = || (data::tree(&folder), fs::read_to_string(&config).ok());
+    let before = look();
+    upgrade();
+    assert!(root.join("usr/share/blockagent/config.toml").exists(), "nothing was installed");
+    assert_eq!(look(), before);
+}
+
+cases!(an_upgrade_of_the_released_rpm_leaves_the_config_as_it_is:
+    unedited = Config::Unedited, edited = Config::Edited, deleted = Config::Deleted);
+fn an_upgrade_of_the_released_rpm_leaves_the_config_as_it_is(state: Config) {
+    let (dir, root) = (tempdir().unwrap(), tempdir().unwrap());
+    let install = |package: &Path| {
+        let mut rpm = command("rpm");
+        rpm.arg("--root").arg(root.path()).args(["--upgrade", "--nodeps", "--noscripts"]);
+        Output::of(rpm.arg(package)).success();
+    };
+    install(&released().join("packages/blockagent.rpm"));
+    assert_config_is_kept(root.path(), state, || install(&package("rpm", dir.path())));
+}
+
+cases!(an_install_over_the_released_one_leaves_the_config_as_it_is:
+    unedited = Config::Unedited, edited = Config::Edited, deleted = Config::Deleted);
+fn an_install_over_the_released_one_leaves_the_config_as_it_is(state: Config) {
+    let root = tempdir().unwrap();
+    let mut script = command(released().join("source/packaging/install.sh"));
+    Output::of(script.arg(released().join("debug")).arg("/usr").arg(root.path())).success();
+    assert_config_is_kept(root.path(), state, || drop(install("/usr", root.path()).success()));
 }
 
 cases!(no_program_needs_a_newer_library_than_amazon_linux_2023_has:
@@ -100,6 +149,7 @@ fn an_install_follows_its_prefix_and_keeps_an_edited_config() {
 
     let config = dir.path().join("etc/blockagent/config.toml");
     Output::of(command(built("blockagent")).args(["--check", "--config"]).arg(&config)).success();
+    assert_mentions(&fs::read_to_string(&config).unwrap(), &["\novercommit = 1\n"]);
     fs::write(&config, "# mine").unwrap();
     install("/opt/storage", dir.path()).success();
     assert_eq!(fs::read_to_string(config).unwrap(), "# mine");
