@@ -1,7 +1,7 @@
 //! EBS look-alikes through `--backend ebs`.
 
 use blockagent_tests::guest::{self, GuestVolume, Job};
-use blockagent_tests::{Access, Code, MIB, Refusal, SHORT_DEADLINE, Source, api, cases, wait_for};
+use blockagent_tests::{Access, Code, MIB, Refusal, Source, api, cases, wait_for};
 
 use crate::support::*;
 
@@ -52,9 +52,8 @@ fn ext4_in_the_pool_grows_under_a_writer() {
 fn a_volume_that_has_not_grown_is_never_reported_as_grown() {
     let guest = guest::shared();
     let (ebs, volume) = ebs_in_use(&guest, Access::Block);
-    let code = volume.within(SHORT_DEADLINE).expand(64 * MIB).unwrap_err().code();
-    // Under emulation the deadline can pass before the refusal arrives.
-    assert!(matches!(code, Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled), "{code}");
+    // The agent's own wait ends this. Under emulation, a short deadline could pass before its answer.
+    volume.expand(64 * MIB).refused(Code::Unavailable, &["has not grown"]);
     volume.tear_down();
     guest.detach(&ebs);
 }

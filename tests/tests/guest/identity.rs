@@ -112,7 +112,7 @@ fn the_root_disk_is_refused_even_when_the_config_allows_it() {
     for access in [Access::EXT4, Access::Block] {
         let volume = guest.volume("disk", "virtio-root", access);
         volume.stage().refused(Code::FailedPrecondition, &["/dev/vda", "mounted at /"]);
-        assert!(volume.publish().is_err());
+        volume.publish().refused(Code::FailedPrecondition, &[]);
         assert!(!guest.succeeds(format!("mountpoint {}", volume.target.display())));
     }
 }

@@ -163,17 +163,18 @@ fn a_folder_swapped_for_a_link_during_a_stage_does_not_redirect_the_mount() {
     let (parent, outside) = (volume.staging.parent().unwrap(), node.scratch.dir("outside"));
     fs::create_dir(outside.join("globalmount")).unwrap();
     node.tools.hold("mkfs.ext4");
-    let result = thread::scope(|scope| {
+    thread::scope(|scope| {
         let stage = scope.spawn(|| volume.stage());
         node.tools.wait_for_run("mkfs.ext4");
         fs::rename(parent, parent.with_extension("moved")).unwrap();
         symlink(&outside, parent).unwrap();
         node.tools.release("mkfs.ext4");
-        stage.join().unwrap()
+        stage.join().unwrap().unwrap();
     });
     assert_eq!(kernel::mounts_under(&outside), []);
-    // A mount, if there is one, went to the folder that was checked.
-    assert_eq!(node.mounts().len(), usize::from(result.is_ok()));
+    // The mount went to the folder that was checked.
+    let mounted: Vec<_> = node.mounts().into_iter().map(|mount| mount.path).collect();
+    assert_eq!(mounted, [parent.with_extension("moved").join("globalmount")]);
     volume.stage().refused(Code::InvalidArgument, &["symbolic link"]);
 }
 

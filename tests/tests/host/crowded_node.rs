@@ -30,10 +30,9 @@ fn a_filesystem_that_lives_on_in_another_namespace_is_reported_and_never_attache
         volume.unstage().refused(Code::Unavailable, &["mount namespace"]);
     }
     volume.delete().refused(Code::FailedPrecondition, &[]);
-    match volume.stage() {
-        Ok(()) => assert_eq!(attached, [kernel::mount_at(&volume.staging).source]),
-        refusal => refusal.refused(Code::Unavailable, &["mount namespace"]),
-    }
+    // The stage joins the filesystem that lives on.
+    volume.stage().unwrap();
+    assert_eq!(attached, [kernel::mount_at(&volume.staging).source]);
     assert_eq!(node.loops(), attached);
 
     drop(container);
