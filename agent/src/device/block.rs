@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 
 use super::{DeviceNumber, Error, Node};
@@ -43,6 +43,15 @@ impl BlockDevice {
     /// Writes out what others have left in the page cache by keeping the device open.
     pub fn flush(&self) -> Result<(), Failure> {
         self.file.sync_all().doing(format_args!("flush {}", self.node))
+    }
+
+    /// Reads a block past the cache. A loop device serves a process's requests in order, so this
+    /// returns once the earlier ones are done.
+    pub fn wait_for_earlier_requests(&self) -> Result<(), Failure> {
+        let read = |file: File| file.read_exact_at(&mut direct::Buffer::new(direct::BLOCK), 0);
+        direct::reopen_direct(&self.file, false)
+            .and_then(read)
+            .doing(format_args!("read {}", self.node))
     }
 
     /// Keeps udevd from probing the disk until the guard drops. Give it the whole disk. This is a

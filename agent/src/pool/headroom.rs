@@ -15,7 +15,7 @@ const MAX_HEADROOM: u64 = 256 << 20;
 
 impl Space {
     fn headroom(&self) -> u64 {
-        (self.total / 32).min(MAX_HEADROOM) >> 13 << 13
+        (self.total / 64).min(MAX_HEADROOM) >> 13 << 13
     }
 
     /// Too little is free to count on a mount and its journal's replay.

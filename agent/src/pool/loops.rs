@@ -104,17 +104,33 @@ impl Pool {
     pub fn release(&self, id: &VolumeId, last_seen: Option<&Node>) -> Result<bool, Error> {
         lock(&self.attached_files).remove(id);
         match self.find_without_record(id, last_seen)? {
-            Some((device, status)) if is_tagged(&status) => detach(device).map(|()| true),
+            Some((device, true)) => detach(device).map(|()| true),
             _ => Ok(false),
         }
     }
 
+    /// Also returns whether the device is ours to detach.
     fn find_without_record(
         &self,
         id: &VolumeId,
         last_seen: Option<&Node>,
-    ) -> Result<Option<(BlockDevice, Status)>, Failure> {
-        self.find(id, self.image_to_read(id).ok().flatten().as_ref(), last_seen)
+    ) -> Result<Option<(BlockDevice, bool)>, Failure> {
+        let image = self.image_to_read(id).ok().flatten();
+        if let Some((device, status)) = self.find(id, image.as_ref(), last_seen)? {
+            return Ok(Some((device, is_tagged(&status))));
+        }
+        // On a pool that has shut down, the kernel tells only the image's path. Such a device is of
+        // no use to anyone, and keeps the pool from being mounted anew.
+        let (path, mut nodes) = (self.image_path(id), Vec::from_iter(last_seen.cloned()));
+        nodes.retain(|node| backing_path(node).is_some_and(|it| it.contains(id.as_str())));
+        if image.is_none() {
+            let is_on_path = |node: &Node| backing_path(node).is_some_and(|it| path == *it);
+            nodes.extend(attached_loops()?.into_iter().filter(is_on_path));
+        }
+        let is_dead = |device: &BlockDevice| {
+            loops::status(&device.file).is_err_and(|error| loops::is_backing_dead(&error))
+        };
+        Ok(nodes.iter().flat_map(BlockDevice::open).find(is_dead).map(|device| (device, true)))
     }
 
     pub(super) fn find(
@@ -171,7 +187,10 @@ pub(super) fn first(
             Err(device::Error::System(failure)) => return Err(failure),
             Err(_) => continue,
         };
-        let status = loops::status(&device.file).doing(format_args!("examine {node}"))?;
+        let status = match loops::status(&device.file) {
+            Err(error) if loops::is_backing_dead(&error) => continue,
+            status => status.doing(format_args!("examine {node}"))?,
+        };
         if let Some(status) = status.filter(&wanted) {
             return Ok(Some((device, status)));
         }

@@ -39,6 +39,12 @@ pub fn status(device: &File) -> io::Result<Option<Status>> {
     }
 }
 
+/// [`status`] examines the backing file, which fails once that file's filesystem has shut down or lost
+/// its server.
+pub fn is_backing_dead(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EIO | libc::ESTALE | libc::ENOTCONN))
+}
+
 pub struct Settings {
     pub sector_size: u32,
     pub read_only: bool,

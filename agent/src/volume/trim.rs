@@ -56,7 +56,9 @@ impl Volumes {
         if entry.record.preallocated {
             return Err(Error::NotTrimmable("preallocated, and keeps its space"));
         }
-        let root = self.root_to_trim(self.registry.peek(id))?;
+        let staged = self.registry.peek(id);
+        let staged = staged.ok_or(Error::NotTrimmable("not mounted. Mount it first"))?;
+        let root = self.root_to_trim(&staged)?;
         let unused = |entry: &Entry| {
             entry.allocated.saturating_sub(Usage::of(&root).map_or(0, |it| it.used_bytes))
         };
@@ -80,6 +82,8 @@ impl Volumes {
                 trimmed => trimmed.doing("trim its filesystem").map(|()| at + step)?,
             };
         }
+        // XFS does not wait for its discards.
+        self.open_staged(&staged)?.wait_for_earlier_requests()?;
         let (after, resume_at) = (self.entry(id)?, (at < entry.size).then_some(at));
         if resume_at.is_none() {
             lock(&self.trimmer.overheads).insert(id.clone(), unused(&after));
@@ -107,18 +111,17 @@ impl Volumes {
         }
     }
 
-    fn root_to_trim(&self, staged: Option<Staged>) -> Result<MountRoot, Error> {
-        let staged = staged.ok_or(Error::NotTrimmable("not mounted. Mount it first"))?;
+    fn root_to_trim(&self, staged: &Staged) -> Result<MountRoot, Error> {
         if staged.filesystem.is_none() {
             return Err(Error::NotTrimmable("raw block, whose free space only its user knows"));
         } else if staged.read_only {
             return Err(Error::NotTrimmable("mounted read-only. Mount it writable"));
         }
         // In a damaged filesystem, a block that is marked free may hold data.
-        match self.open_staging(&staged)? {
+        match self.open_staging(staged)? {
             (Some(root), None) => Ok(root),
             (_, problem) => {
-                Err(Error::Unhealthy(problem.unwrap_or_else(|| Problem::mount_gone(&staged))))
+                Err(Error::Unhealthy(problem.unwrap_or_else(|| Problem::mount_gone(staged))))
             }
         }
     }

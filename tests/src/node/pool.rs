@@ -26,8 +26,9 @@ impl Node {
         let dir = self.pool_mount();
         let (spare, mut filler) = (dir.join("spare"), File::create(dir.join("filler")).unwrap());
         data::write_at(&spare, 0, &vec![1; left as usize]);
-        let room = data::free_space(&dir).saturating_sub(MIB).max(1);
-        fallocate(&filler, FallocateFlags::KEEP_SIZE, 1 << 30, room).unwrap();
+        if let room @ 1.. = data::free_space(&dir).saturating_sub(MIB) {
+            fallocate(&filler, FallocateFlags::KEEP_SIZE, 1 << 30, room).unwrap();
+        }
         while filler.write_all(&[1; 4096]).is_ok() {}
         // The sync gives back what was set aside for the writes, so some more fits.
         drop(filler.sync_all());

@@ -53,7 +53,9 @@ fn assert_unavailable(node: &Node, volume: &Volume, snapshot: &str, cause: &str)
     assert_eq!(csi.capacity(Source::Empty).unwrap(), 0);
     assert_eq!(node.metrics().value("blockagent_pool_up", &[]), Some(0.0));
     assert_mentions(&doctor(node, false), &words);
-    for line in [&["pool"][..], &["delete", "origin"], &["mount", "origin"], &["trim"]] {
+    let path = node.kubelet_dir.join("pods/origin");
+    let mount = ["mount", "origin", path.to_str().unwrap()];
+    for line in [&["pool"][..], &["delete", "origin"], &mount, &["trim"]] {
         node.blockctl(line).failure(&words);
     }
     assert_mentions(&node.blockctl(&["volumes"]).stderr, &words);
@@ -105,15 +107,20 @@ fn a_pool_that_goes_under_a_running_agent_is_unavailable_and_its_volumes_are_tor
     assert_whole(&node, &volume);
 }
 
-#[test]
-fn a_pool_that_has_shut_down_stops_neither_the_agent_nor_any_teardown() {
+cases!(a_pool_that_has_shut_down_stops_neither_the_agent_nor_any_teardown:
+    recorded = false, records_lost = true);
+fn a_pool_that_has_shut_down_stops_neither_the_agent_nor_any_teardown(lose_records: bool) {
     let node = node_on(Pool::Xfs);
     let (volume, snapshot) = stocked(&node);
     let _disk = node.disk("disk", 32 * MIB);
     let on_disk = node.disks().volume("disk", Access::EXT4);
     [&volume, &on_disk].iter().for_each(|it| it.bring_up());
     run("xfs_io -x -c shutdown", &node.pool_mount());
-    node.restart_agent();
+    node.kill_agent();
+    if lose_records {
+        fs::remove_dir_all(node.runtime_dir.join("private/staged")).unwrap();
+    }
+    node.start_agent();
 
     [&volume, &on_disk].iter().for_each(|it| it.tear_down());
     node.assert_released();
@@ -122,6 +129,22 @@ fn a_pool_that_has_shut_down_stops_neither_the_agent_nor_any_teardown() {
     assert_unavailable(&node, &volume, &snapshot, "input/output");
     mount_pool(&node, &unmount_pool(&node));
     assert_whole(&node, &volume);
+}
+
+#[test]
+fn someone_elses_loop_device_on_a_filesystem_that_has_shut_down_affects_no_volume() {
+    let node = Node::start();
+    let (volume, _) = stocked(&node);
+    let (disk, dir) = (Disk::new(&node.scratch, 300 * MIB), node.scratch.join("srv"));
+    disk.format("xfs");
+    disk.mount("xfs", &dir);
+    data::write_at(&dir.join("file"), MIB, b"end");
+    let _dead = Disk::attach(&dir.join("file"), "--read-only");
+    run("xfs_io -x -c shutdown", &dir);
+    // With a reader, the agent must look at every loop device to know that none has the image.
+    let _reader = fs::File::open(node.image(&volume.id)).unwrap();
+    assert_whole(&node, &volume);
+    volume.tear_down();
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn assert_can_be_emptied(node: &Node, volume: &Volume) {
     assert!(data::free_space(&node.pool_dir) > 100 * MIB);
     assert_eq!(reasons(node, volume), [] as [&str; 0]);
     let headroom = || fs::metadata(node.pool_dir.join("headroom")).map_or(0, |it| it.len());
-    wait_until("the headroom to be whole again", || headroom() > 7 * MIB);
+    wait_until("the headroom to be whole again", || headroom() > 3 * MIB);
 }
 
 cases!(a_volume_that_has_filled_its_pool_says_so_and_is_mounted_again_to_make_room:
@@ -57,7 +57,6 @@ fn once_the_stages_share_of_the_headroom_is_spent_the_error_names_the_way_out() 
     // The workload restarts, and goes on writing.
     volume.bring_up();
     fill(&volume, "more");
-    // As after a power cut, the next mount has a journal to replay into blocks that the image lacks.
     volume.tear_down();
     let (image, headroom) = (node.image(&volume.id), node.pool_dir.join("headroom"));
     node.fill_pool(0);

@@ -67,10 +67,13 @@ fn assert_repeat_syncs(node: &Node, dir: &std::path::Path, kill: bool, call: imp
     let fault = if kill { "signal=KILL" } else { "error=EIO" };
     let trace = node.trace_agent(&format!("{on_folder} -e inject=fsync:{fault}"));
     assert!(!call());
-    assert_mentions(&trace.finish(), &["fsync("]);
+    trace.wait_for("fsync(");
     if kill {
-        node.restart_agent();
+        // strace can hang if it is told to detach from a program that is dying.
+        wait_for("the agent to end", || node.agent_exit());
+        node.start_agent();
     }
+    drop(trace);
     let trace = node.trace_agent(&on_folder);
     assert!(call());
     assert_mentions(&trace.finish(), &["fsync(", "= 0"]);
