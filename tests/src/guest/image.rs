@@ -54,7 +54,9 @@ pub(super) fn make_disks(dir: &Path, extra: Option<&Path>) {
 
     let lab = tempfile::tempdir_in(dir).unwrap();
     fs::rename(package("deb", lab.path()), lab.path().join("blockagent.deb")).unwrap();
-    fs::copy(built("guest-relay"), lab.path().join("guest-relay")).unwrap();
+    for program in ["guest-relay", "guest-racing-writer"] {
+        fs::copy(built(program), lab.path().join(program)).unwrap();
+    }
     pack(lab.path(), &dir.join("lab.img"));
     if let Some(extra) = extra {
         pack(extra, &dir.join("extra.img"));

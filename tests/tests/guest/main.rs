@@ -2,9 +2,11 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod btrfs;
 mod continuity;
 mod ebs;
 mod faults;
+mod growth;
 mod hot_plug;
 mod identity;
 mod latency;

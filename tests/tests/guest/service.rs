@@ -3,7 +3,7 @@
 use std::thread;
 
 use blockagent_tests::guest::{self, Guest};
-use blockagent_tests::{Access, MIB, SHIM_UID, Source, assert_mentions, wait_until};
+use blockagent_tests::{Access, Code, MIB, Refusal, SHIM_UID, Source, assert_mentions, wait_until};
 use serde_json::Value;
 
 use crate::support::*;
@@ -30,6 +30,22 @@ fn the_service_is_ready_in_the_hosts_mount_namespace_with_few_capabilities() {
     // DAC_OVERRIDE, FOWNER, SYS_PTRACE, SYS_ADMIN, SYS_RESOURCE, LEASE, PERFMON and BPF.
     let wanted: u64 = [1, 3, 19, 21, 24, 28, 38, 39].map(|bit| 1 << bit).iter().sum();
     assert_eq!(process_status(&guest, "blockagent", "CapBnd"), format!("{wanted:016x}"));
+}
+
+#[test]
+fn the_service_can_see_that_roots_process_has_an_image_open_for_writing() {
+    let guest = guest::shared();
+    let volume = guest.create(Source::Empty, "repaired", 32 * MIB, Access::EXT4).unwrap();
+    volume.bring_up();
+    let image = format!("/var/lib/blockagent/pool/{}/image", volume.id);
+    let mut holder = guest.start(format!("exec 3<>{image}; echo open; cat"));
+    holder.expect("open");
+    let words = ["(pid ", "open for writing"];
+    volume.snapshot("torn").refused(Code::FailedPrecondition, &words);
+    volume.tear_down();
+    volume.stage().refused(Code::FailedPrecondition, &words);
+    holder.finish();
+    volume.delete().unwrap();
 }
 
 #[test]

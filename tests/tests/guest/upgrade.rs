@@ -6,12 +6,12 @@ use blockagent_tests::*;
 use crate::support::*;
 
 const CONFIG: &str = "/etc/blockagent/config.toml";
-const POOL: &str = "/var/lib/blockagent/pool";
+pub const POOL: &str = "/var/lib/blockagent/pool";
 /// With no input, dpkg fails where it would prompt.
 const INSTALL_RELEASED: &str = "dpkg --install /extra/blockagent.deb </dev/null";
-const INSTALL_THIS_BUILD: &str = "dpkg --install /lab/blockagent.deb </dev/null";
+pub const INSTALL_THIS_BUILD: &str = "dpkg --install /lab/blockagent.deb </dev/null";
 
-fn guest_with_the_released_package() -> Guest {
+pub fn guest_with_the_released_package() -> Guest {
     let extra = Some(guest::released().join("packages"));
     let guest = Guest::boot(Machine { extra, ..Machine::default() });
     guest.run("mkdir -p /var/lib/kubelet/plugins/kubernetes.io/csi /var/lib/kubelet/pods");
