@@ -1,6 +1,7 @@
 //! From what the user typed to the volume or snapshot that they mean.
 
 use blockagent_proto::v1::{self, VolumeKind, source};
+use sha2::{Digest, Sha256};
 
 use crate::agent::Agent;
 use crate::error::{Error, Result};
@@ -8,7 +9,10 @@ use crate::error::{Error, Result};
 /// An id wins over a name, so that no name can hide another's volume.
 pub fn volume_among<'a>(volumes: &'a [v1::Volume], text: &str) -> Option<&'a v1::Volume> {
     let named = || volumes.iter().find(|it| it.name == text && !text.is_empty());
-    volumes.iter().find(|it| it.id == text).or_else(named)
+    // Without its pool the agent knows a mounted volume only by its id, which follows from the name.
+    let id = format!("pool-{:.20}", format!("{:x}", Sha256::digest(text)));
+    let with_id = |id: &str| volumes.iter().find(|it| it.id == id);
+    with_id(text).or_else(named).or_else(|| with_id(&id))
 }
 
 fn snapshot_among<'a>(snapshots: &'a [v1::Snapshot], text: &str) -> Option<&'a v1::Snapshot> {

@@ -260,7 +260,7 @@ impl Agent for Api {
     ) -> Reply<GetPoolStatusResponse> {
         let _call = Call::open(request)?;
         let dir = reply::path(&self.config.pool.dir);
-        let read = self.volumes.read_pool(|pool| Ok((pool.space()?, pool.features().ok())));
+        let read = self.volumes.read_pool(|pool| Ok((pool.space()?, pool.features())));
         let (space, features) = match read.await {
             Ok(read) => read,
             // An error would leave the scheduler with the capacity that it last heard of.
@@ -273,8 +273,11 @@ impl Agent for Api {
                 .into());
             }
         };
+        let trial_error = features.as_ref().err().map(ToString::to_string).unwrap_or_default();
+        let features = features.ok();
         let response = GetPoolStatusResponse {
             dir,
+            trial_error,
             unavailable: String::new(),
             total_bytes: space.total,
             free_bytes: space.free,

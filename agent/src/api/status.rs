@@ -92,6 +92,7 @@ fn filesystem_code(error: &filesystem::Error) -> Code {
         | NeitherOnlineNorOffline(..)
         | AtLimit(_)
         | UnfitToGrow { .. }
+        | TooFullToGrow(_)
         | DidNotGrow(..) => Code::FailedPrecondition,
         TooSmall { .. } => Code::OutOfRange,
         BadOption(..) => Code::InvalidArgument,
@@ -127,7 +128,7 @@ fn mount_code(error: &mount::Error) -> Code {
 fn pool_code(error: &pool::Error) -> Code {
     use pool::Error::*;
     match error {
-        NoRoom { .. } | Full | TooMany => Code::ResourceExhausted,
+        NoRoom { .. } | Full | TooMany | ReadOnly => Code::ResourceExhausted,
         TooLarge(_) => Code::OutOfRange,
         ImageMissing(_)
         | ImageShort { .. }

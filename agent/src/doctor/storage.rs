@@ -47,8 +47,8 @@ fn write_in(dir: &Path) -> io::Result<()> {
 
 /// Never waits long for a pool that hangs.
 pub async fn examine_pool(config: &Config, volumes: &Arc<Volumes>) -> Vec<Check> {
-    let roots = config.mount_roots.clone();
-    let checks = volumes.read_pool(move |pool| present_pool(pool, &roots)).await;
+    let (roots, state_dir) = (config.mount_roots.clone(), config.state_dir.clone());
+    let checks = volumes.read_pool(move |pool| present_pool(pool, &roots, &state_dir)).await;
     let checks = checks.unwrap_or_else(|error| vec![unavailable(&error)]);
     let all = [loop_control()].into_iter().chain(checks);
     all.map(|check| Check { affects: Some(Kind::Pool), ..check }).collect()
@@ -85,8 +85,13 @@ fn unavailable(error: &pool::Error) -> Check {
     )
 }
 
-fn present_pool(pool: &Pool, mount_roots: &[PathBuf]) -> Result<Vec<Check>, pool::Error> {
+fn present_pool(
+    pool: &Pool,
+    mount_roots: &[PathBuf],
+    state_dir: &Path,
+) -> Result<Vec<Check>, pool::Error> {
     let mut checks = vec![space(pool)?, overcommit(pool, mount_roots)];
+    checks.extend(identity(pool, state_dir));
     let dir = &pool.config.dir;
     let features = match access(dir, Access::WRITE_OK) {
         Ok(()) => pool.features().map_err(|error| error.to_string()),
@@ -153,4 +158,18 @@ fn overcommit(pool: &Pool, mount_roots: &[PathBuf]) -> Check {
             "Set pool.overcommit = 1, or move the pool to a filesystem of its own",
         ),
     }
+}
+
+/// Only `state_dir` knows that there should be a pool, so it must not go when the pool does.
+fn identity(pool: &Pool, state_dir: &Path) -> Option<Check> {
+    let is_mounted_with_it =
+        pool.shares_filesystem_with(state_dir) && !pool.shares_filesystem_with(state_dir.parent()?);
+    let message = format!(
+        "the pool's disk is mounted at state_dir, {}. Without that mount, the agent would take the \
+         empty folder for a new pool",
+        state_dir.display()
+    );
+    let fix = "Keep the mount in /etc/fstab, so that systemd starts the agent only after it. Better, \
+         keep state_dir on the root disk";
+    is_mounted_with_it.then(|| Check::failed("pool identity", Finding::Warning, message, fix))
 }

@@ -175,9 +175,23 @@ impl Live<'_> {
     }
 }
 
+fn check_room(superblock: &ext::Superblock, blocks: u64) -> Result<(), Error> {
+    match superblock.bytes_lacking_to_reach(blocks) {
+        0 => Ok(()),
+        lacking => Err(Error::TooFullToGrow(lacking)),
+    }
+}
+
 impl Workbench<'_> {
+    /// Fails if [`Self::grow_offline`] would refuse its first step. This runs no tool.
+    pub fn check_room_to_grow(&self) -> Result<(), Error> {
+        let Some(superblock) = self.ext_superblock()? else { return Ok(()) };
+        let step = superblock.offline_step(self.device.node.size());
+        step.map_or(Ok(()), |blocks| check_room(&superblock, blocks))
+    }
+
     /// Grows an ext filesystem as far as it can go, and fails if that is short of the device's end.
-    /// Needs a [`Self::check`] just before. It is not atomic, so it needs another if it fails.
+    /// Needs a [`Self::check`] just before, and another after.
     pub fn grow_offline(&self) -> Result<(), Error> {
         let node = &self.device.node;
         let did_not_grow = |why: &str| Error::DidNotGrow(node.clone(), why.into());
@@ -185,9 +199,7 @@ impl Workbench<'_> {
             || self.ext_superblock()?.ok_or_else(|| did_not_grow("its superblock is damaged"));
         let (size, mut superblock) = (node.size(), read()?);
         while let Some(blocks) = superblock.offline_step(size) {
-            if !superblock.has_room_to_grow_to(blocks) {
-                return Err(did_not_grow("it is too full for resize2fs to move its tables safely"));
-            }
+            check_room(&superblock, blocks)?;
             let exit =
                 self.run(&self.program(Tool::Resize2fs)?, Vec::new(), Some(blocks.to_string()))?;
             crash::point("grow.offline");

@@ -90,7 +90,10 @@ fn every_block_that_our_mkfs_writes_is_recognised_as_its_debris() {
         (Ext4, 5_000, FormatOptions { inode_count: Some(64), ..plain() }, ""),
         // As on a RAID, whose shape mkfs reads from the device.
         (Ext4, 5_000, plain(), "-E stride=128,stripe_width=512,lazy_journal_init=1"),
+        (Ext4, 300, FormatOptions { inode_count: Some(200_000), ..plain() }, ""),
         (Ext3, 16, plain(), ""),
+        (Ext3, 40_000, plain(), ""),
+        (Ext3, 4_000, blocks(2048), ""),
         (Ext3, 3_000, plain(), ""),
         (Ext3, 700, blocks(1024), ""),
         (Ext3, 3_000, plain(), "-E stride=128,stripe_width=512,lazy_journal_init=1"),
@@ -129,6 +132,31 @@ fn one_foreign_sector_anywhere_in_an_unfinished_image_is_refused() {
                 assert_eq!(verdict_after(&image, intent), expected, "{filesystem} {sector:?}");
                 image.write(offset, &old);
             }
+        }
+    }
+}
+
+#[test]
+fn data_that_resembles_debris_is_refused_in_amounts_that_mkfs_never_writes() {
+    let padded = |page: &[u8]| [page, &vec![0; 8192 - page.len()]].concat().repeat(32);
+    let tables: [Vec<u8>; 5] = [
+        (1..=16_384u32).flat_map(u32::to_le_bytes).collect(),
+        (1..=8192u64).flat_map(u64::to_le_bytes).collect(),
+        padded(&[0xFF; 6553]),
+        vec![0xFF; 256 << 10],
+        padded(&noise(1, 6144)),
+    ];
+    for filesystem in Filesystem::ALL {
+        for (index, table) in tables.iter().enumerate() {
+            let (image, intent) =
+                all_but_finished(filesystem, 320 * MIB, &FormatOptions::default(), "");
+            image.write(77 * MIB, table);
+            let history = History { formatting: Some(intent), ..History::default() };
+            let policy = Policy { history, noise_is_blank: true, ..Policy::default() };
+            let verdict = verdict(&Evidence::gather(&image.0, Some(intent)).unwrap(), policy);
+            let is_refused =
+                matches!(verdict, Verdict::Refuse(Refusal::Data(at)) if at >= 77 * MIB);
+            assert!(is_refused, "{filesystem} {index}: {verdict:?}");
         }
     }
 }

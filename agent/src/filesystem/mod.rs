@@ -6,6 +6,7 @@
 //!                         └──────▶ Refuse(Refusal)
 //! ```
 
+mod debris;
 mod erase;
 mod evidence;
 mod ext;
@@ -98,6 +99,11 @@ pub enum Error {
          run e2fsck -f on {device}", exit.output
     )]
     UnfitToGrow { device: PathBuf, exit: Exit },
+    #[error(
+        "the filesystem is too full for resize2fs to move its tables safely. Free {} in it, and it \
+         grows at its next stage", Size(*.0)
+    )]
+    TooFullToGrow(u64),
     #[error("the filesystem on {0} did not grow: {1}")]
     DidNotGrow(Node, String),
     #[error(transparent)]

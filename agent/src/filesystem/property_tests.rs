@@ -37,7 +37,7 @@ proptest! {
             let step = superblock.offline_step(size).unwrap();
             prop_assert!(step > superblock.blocks && step <= blocks);
             prop_assert!(superblock.bytes_written_to_reach(blocks) >= superblock.bytes_written_to_reach(step));
-            superblock.has_room_to_grow_to(step);
+            superblock.bytes_lacking_to_reach(step);
         }
         prop_assert!(superblock.limit(size).is_none_or(|limit| limit.bytes < size));
         superblock.journal(&Raw::reader(&Image::new(MIB).0).unwrap()).unwrap();

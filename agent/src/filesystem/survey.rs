@@ -4,9 +4,10 @@ use std::panic::resume_unwind;
 use std::sync::Mutex;
 use std::{io, thread};
 
+use super::debris::{Finding, Recogniser};
 use super::ext::{self, Journal};
 use super::raw::{Raw, block_of};
-use super::{Filesystem, Intent, MIB, xfs};
+use super::{Intent, MIB, xfs};
 use crate::lock;
 use crate::sys::direct::{BLOCK, Buffer, is_zero};
 
@@ -43,10 +44,11 @@ impl Survey {
     /// the format that was begun.
     pub fn take(raw: &Raw, marker: Option<u64>, intent: Option<Intent>) -> io::Result<Self> {
         let survey = Mutex::new(Self::default());
+        let debris = Mutex::new(intent.map(|intent| Recogniser::new(intent, raw.size)));
         let visit = |start: u64, bytes: &[u8]| {
             for (offset, block) in (start..).step_by(BLOCK).zip(bytes.chunks(BLOCK)) {
                 if Some(offset) != marker && !is_zero(block) {
-                    lock(&survey).note(offset, block, raw.size, intent);
+                    lock(&survey).note(offset, block, lock(&debris).as_mut());
                 }
             }
         };
@@ -81,40 +83,23 @@ impl Survey {
     }
 
     /// Blocks come in any order.
-    fn note(&mut self, offset: u64, block: &[u8], size: u64, intent: Option<Intent>) {
+    fn note(&mut self, offset: u64, block: &[u8], debris: Option<&mut Recogniser>) {
         let keep_first =
             |first: &mut Option<u64>| *first = Some(first.map_or(offset, |it| it.min(offset)));
         if is_noise(block) {
             return keep_first(&mut self.noise);
         }
         self.data.push(offset);
-        // mkfs may write part of a block, and leave the rest as a new EBS volume has it.
-        let others = intent.map(|intent| not_written_by(intent, block, offset, size));
-        match others {
-            Some(others) if others.is_empty() => {}
-            Some(others) if others.iter().all(|part| is_noise(part)) => keep_first(&mut self.noise),
-            _ => keep_first(&mut self.foreign),
+        match debris.map_or(Finding::Foreign, |it| it.judge(block, offset)) {
+            Finding::Debris => {}
+            Finding::DebrisAndNoise => keep_first(&mut self.noise),
+            Finding::Foreign => keep_first(&mut self.foreign),
         }
         // The first sectors hold primaries.
         for at in (0..block.len()).step_by(512).filter(|&at| offset + at as u64 >= 2048) {
             self.backups.extend(recognise(&block[at..]).map(|backup| (offset + at as u64, backup)));
         }
     }
-}
-
-/// The parts of a block that are neither zeros nor what that format would write there.
-fn not_written_by(intent: Intent, block: &[u8], offset: u64, size: u64) -> Vec<&[u8]> {
-    let is_xfs = intent.filesystem == Filesystem::Xfs;
-    let is_debris = |part: &[u8], at| match is_xfs {
-        true => part.try_into().is_ok_and(|it| xfs::debris::is_debris(it, intent.uuid)),
-        false => part.try_into().is_ok_and(|it| ext::debris::is_debris(it, at, size, intent.uuid)),
-    };
-    let unit = if is_xfs { xfs::debris::UNIT } else { ext::debris::UNIT };
-    let parts = block.chunks(unit).zip((offset..).step_by(unit));
-    parts
-        .filter(|&(part, at)| !is_zero(part) && !is_debris(part, at))
-        .map(|(part, _)| part)
-        .collect()
 }
 
 /// Reads several samples at once, since most are so short that a read is all latency.

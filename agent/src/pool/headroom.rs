@@ -20,7 +20,7 @@ impl Space {
 
     /// Too little is free to count on a mount and its journal's replay.
     pub fn is_short(&self) -> bool {
-        self.free < self.headroom()
+        self.free_for_root < self.headroom()
     }
 }
 

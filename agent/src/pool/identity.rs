@@ -182,9 +182,8 @@ impl Pool {
 
     /// A path that does not exist yet counts as where it would be made.
     pub fn shares_filesystem_with(&self, path: &Path) -> bool {
-        let device =
-            |path: &Path| path.ancestors().find_map(|it| Some(fs::metadata(it).ok()?.dev()));
-        device(path) == device(&self.config.dir)
+        let of = |path: &Path| path.ancestors().find_map(|it| sys::fs::filesystem_id(it).ok());
+        of(path) == of(&self.config.dir)
     }
 
     fn verify(&self, presence: &mut Presence) -> Result<(), Absence> {

@@ -76,6 +76,7 @@ impl Image {
 pub(super) fn classify(error: io::Error, size: u64) -> Error {
     match error.raw_os_error() {
         Some(libc::ENOSPC | libc::EDQUOT) => Error::Full,
+        Some(libc::EROFS) => Error::ReadOnly,
         Some(libc::EFBIG) => Error::TooLarge(size),
         _ => Failure::new("write in the pool's folder", error).into(),
     }

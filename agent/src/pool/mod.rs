@@ -61,6 +61,10 @@ pub enum Error {
     )]
     Full,
     #[error(
+        "the pool's filesystem is read-only. See the kernel's log for why, and mount it writable"
+    )]
+    ReadOnly,
+    #[error(
         "the pool has {MOST_ENTRIES} volumes and snapshots, which is the limit. Delete some that are no longer needed"
     )]
     TooMany,

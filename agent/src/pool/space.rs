@@ -13,6 +13,9 @@ use crate::sys::{Doing, Failure};
 pub struct Space {
     pub total: u64,
     pub free: u64,
+    /// With ext4's reserved blocks, which a loop device may use because it writes as root.
+    pub free_for_root: u64,
+    pub is_read_only: bool,
     pub reserve: u64,
     pub overcommit: f64,
     /// The sizes of all volumes, and the data in all snapshots.
@@ -34,7 +37,7 @@ impl Space {
         let scaled = |bytes: u64| (bytes as f64 * self.overcommit) as u64;
         let holds = self.total.saturating_sub(self.reserve).saturating_sub(self.taken_by_others);
         let unpromised = scaled(holds).saturating_sub(self.provisioned);
-        whole_mebibytes(unpromised.min(scaled(self.spare())))
+        if self.is_read_only { 0 } else { whole_mebibytes(unpromised.min(scaled(self.spare()))) }
     }
 
     pub fn available_preallocated(&self) -> u64 {
@@ -58,7 +61,7 @@ impl Space {
 
     /// Writes to a sparse volume's holes fail, or are about to.
     pub fn is_full(&self) -> bool {
-        self.free < 1 << 20
+        self.free_for_root < 1 << 20
     }
 }
 
@@ -125,13 +128,31 @@ impl Pool {
     /// Without the ledger's part, which takes time for every entry.
     pub fn filesystem_space(&self) -> Result<Space, Failure> {
         let dir = &self.config.dir;
-        let stat = rustix::fs::statvfs(dir).doing(format_args!("measure {}", dir.display()))?;
-        let (total, free) = (stat.f_blocks * stat.f_frsize, stat.f_bavail * stat.f_frsize);
+        let stat = rustix::fs::statfs(dir).doing(format_args!("measure {}", dir.display()))?;
+        let bytes = |blocks: u64| blocks * stat.f_frsize as u64;
+        let (total, free) = (bytes(stat.f_blocks), bytes(stat.f_bavail));
+        // ext4 keeps 2% of its blocks, 4096 at most, even from root.
+        let free_for_root = match stat.f_type {
+            libc::EXT4_SUPER_MAGIC => {
+                bytes(stat.f_bfree.saturating_sub((stat.f_blocks / 40).min(4096))).max(free)
+            }
+            _ => free,
+        };
+        let is_read_only = stat.f_flags as u64 & libc::ST_RDONLY != 0;
         let reserve = match self.config.reserve {
             Reserve::Percent(percent) => (total as f64 * percent / 100.0) as u64,
             Reserve::Bytes(bytes) => bytes,
         };
-        Ok(Space { total, free, reserve, overcommit: self.config.overcommit, ..Space::default() })
+        let overcommit = self.config.overcommit;
+        Ok(Space {
+            total,
+            free,
+            free_for_root,
+            is_read_only,
+            reserve,
+            overcommit,
+            ..Space::default()
+        })
     }
 
     pub(super) fn promise(&self, charge: Charge) -> Result<Promise<'_>, Error> {
@@ -153,6 +174,8 @@ impl Pool {
         let unwritten = space.writable().saturating_sub(ledger.promised.written + unseen);
         if charge.entries > 0 && ledger.entries.len() + ledger.promised.entries >= MOST_ENTRIES {
             return Err(Error::TooMany);
+        } else if space.is_read_only {
+            return Err(Error::ReadOnly);
         } else if space.spare() == 0 {
             return Err(Error::Full);
         } else if charge.provisioned > space.available() {

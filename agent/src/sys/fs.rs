@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
 use std::ptr;
 
 use linux_raw_sys::ioctl::{EXT4_IOC_RESIZE_FS, FIFREEZE, FITHAW, FITRIM};
@@ -128,4 +129,13 @@ fn try_lease(file: &File, kind: i32) -> io::Result<()> {
     fcntl(F_SETSIG, libc::SIGURG)?;
     fcntl(F_SETLEASE, kind)?;
     fcntl(F_SETLEASE, libc::F_UNLCK)
+}
+
+/// Equal for two paths on one filesystem. `st_dev` is not, between the subvolumes of btrfs.
+pub fn filesystem_id(path: &Path) -> io::Result<u64> {
+    Ok(match rustix::fs::statfs(path)?.f_type {
+        // The other half has the subvolume's number mixed in.
+        libc::BTRFS_SUPER_MAGIC => rustix::fs::statvfs(path)?.f_fsid << 32,
+        _ => rustix::fs::stat(path)?.st_dev,
+    })
 }

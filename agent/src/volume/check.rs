@@ -43,6 +43,7 @@ impl Volumes {
             let (device, exit) = (bench.device.lasting_name.clone(), earlier.exit.clone());
             return Err(filesystem::Error::NeedsRepair { device, exit }.into());
         }
+        self.check_no_other_writer(bench.id)?;
         self.failed_checks.forget(bench.id);
         let checked = bench.check();
         if let Err(filesystem::Error::NeedsRepair { exit, .. }) = &checked

@@ -26,9 +26,11 @@ impl Volumes {
                 | Error::System(_)
         );
         let is_full = || self.pool.filesystem_space().is_ok_and(|it| it.is_full());
-        if !may_be_a_failed_write || entry.is_none() || !is_full() {
+        let is_sparse = entry.is_some_and(|entry| !entry.record.preallocated);
+        if !may_be_a_failed_write || !is_sparse || !is_full() {
             return error;
         }
+        tracing::warn!("while the pool is full: {error}");
         Error::PoolFull { headroom: self.pool.headroom() }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::backing::Origin;
 use super::{Done, Error, Volumes};
-use crate::filesystem::{self, History, Live, Workbench};
+use crate::filesystem::{self, Live, Workbench};
 use crate::id::VolumeId;
 use crate::pool;
 use crate::tool::{self, Tool};
@@ -45,31 +45,45 @@ impl Volumes {
         origin: &mut Origin,
         done: &mut Done,
     ) -> Result<(), Error> {
-        let size = bench.device.node.size();
-        let failed = |history: &mut History| history.failed_growth = Some(size);
-        // resize2fs accepts only a filesystem that e2fsck has marked as checked.
-        let ready = (bench.program(Tool::Resize2fs))
-            .and_then(|_| bench.check_read_only())
-            .and_then(|()| bench.check());
-        if ready.as_ref().is_err_and(has_failed) {
-            self.change_history(bench.id, origin, failed)?;
-        }
-        if !done.tolerate(NOT_GROWN, ready) {
+        if let Err(error) = self.begin_offline_growth(bench, origin) {
+            self.tolerate_failed_growth(bench, origin, error, done);
             return Ok(());
         }
-
-        self.change_history(bench.id, origin, |it| it.needs_check = true)?;
-        let grown = bench.grow_offline();
-        let is_suspect =
-            grown.as_ref().is_err_and(|it| !matches!(it, filesystem::Error::AtLimit(_)));
-        if grown.as_ref().is_err_and(has_failed) {
-            self.change_history(bench.id, origin, failed)?;
+        if let Err(error) = bench.grow_offline() {
+            self.tolerate_failed_growth(bench, origin, error.into(), done);
         }
-        done.tolerate(NOT_GROWN, grown);
-        if is_suspect {
-            self.check(bench, false)?;
-        }
+        // Even after a success: with sparse_super2, resize2fs 1.47 can mark a used block as free.
+        self.check(bench, false)?;
         self.change_history(bench.id, origin, |it| it.needs_check = false)
+    }
+
+    fn begin_offline_growth(
+        &self,
+        bench: &Workbench<'_>,
+        origin: &mut Origin,
+    ) -> Result<(), Error> {
+        bench.program(Tool::Resize2fs)?;
+        bench.check_room_to_grow()?;
+        bench.check_read_only()?;
+        self.check_no_other_writer(bench.id)?;
+        // resize2fs accepts only a filesystem that e2fsck has marked as checked.
+        bench.check()?;
+        self.check_no_other_writer(bench.id)?;
+        self.change_history(bench.id, origin, |it| it.needs_check = true)
+    }
+
+    fn tolerate_failed_growth(
+        &self,
+        bench: &Workbench<'_>,
+        origin: &mut Origin,
+        error: Error,
+        done: &mut Done,
+    ) {
+        let size = bench.device.node.size();
+        let is_remembered = matches!(&error, Error::Filesystem(it) if has_failed(it))
+            && self.change_history(bench.id, origin, |it| it.failed_growth = Some(size)).is_ok();
+        let retry = if is_remembered { ", and stays so until blockctl grow --retry" } else { "" };
+        done.warnings.push(format!("{NOT_GROWN}{retry}: {error}"));
     }
 }
 

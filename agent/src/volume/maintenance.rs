@@ -47,20 +47,26 @@ impl Volumes {
     pub async fn maintain_volumes(self: Arc<Self>) {
         let interval = self.trimmer.interval;
         let mut next_trim = interval.map(|it| Instant::now() + it.min(MAX_WAIT_FOR_FIRST_TRIM));
+        // No tracer saw what was written to these while no agent ran.
+        let mut inherited = self.mounted_writable();
         let mut next_sync = Instant::now() + BETWEEN_SYNCS;
         loop {
             sleep(interval.map_or(BETWEEN_ROUNDS, |it| it.min(BETWEEN_ROUNDS))).await;
             let volumes = Arc::clone(&self);
             drop(spawn_blocking(move || volumes.note_failed_writes()).await);
-            let mut mounted = self.staged();
-            mounted.retain(|it| it.filesystem.is_some() && !it.read_only);
+            for staged in inherited.drain(..) {
+                self.sync_in_turn(&staged.id).await;
+            }
+            let mounted = self.mounted_writable();
             if mounted.is_empty() {
                 continue;
             }
             let space = self.read_pool(|pool| Ok(pool.filesystem_space()?)).await.ok();
 
             if space.is_some_and(|it| it.is_full()) || Instant::now() >= next_sync {
-                self.sync_untraced(&mounted).await;
+                for staged in mounted.iter().filter(|it| self.tracer().tallies(&it.id).is_none()) {
+                    self.sync_in_turn(&staged.id).await;
+                }
                 next_sync = Instant::now() + BETWEEN_SYNCS;
             }
             let is_due = next_trim.is_some_and(|it| Instant::now() >= it);
@@ -76,17 +82,21 @@ impl Volumes {
         }
     }
 
-    /// Where no tracer counts a volume's failed writes, only a sync tells of them.
-    async fn sync_untraced(self: &Arc<Self>, mounted: &[Staged]) {
-        for staged in mounted.iter().filter(|it| self.tracer().tallies(&it.id).is_none()) {
-            let sync = |volumes: &Self, id: &VolumeId| {
-                let staged = volumes.registry.peek(id);
-                if let Some(Ok((Some(root), _))) = staged.map(|it| volumes.open_staging(&it)) {
-                    volumes.sync_filesystem(id, &root);
-                }
-            };
-            self.in_turn("sync", &staged.id, sync).await;
-        }
+    fn mounted_writable(&self) -> Vec<Staged> {
+        let mut mounted = self.staged();
+        mounted.retain(|it| it.filesystem.is_some() && !it.read_only);
+        mounted
+    }
+
+    /// Only a sync tells of failed writes that no tracer has counted.
+    async fn sync_in_turn(self: &Arc<Self>, id: &VolumeId) {
+        let sync = |volumes: &Self, id: &VolumeId| {
+            let staged = volumes.registry.peek(id);
+            if let Some(Ok((Some(root), _))) = staged.map(|it| volumes.open_staging(&it)) {
+                volumes.sync_filesystem(id, &root);
+            }
+        };
+        self.in_turn("sync", id, sync).await;
     }
 
     async fn trim_in_turns(self: &Arc<Self>, id: &VolumeId, min_gain: u64) {

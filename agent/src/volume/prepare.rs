@@ -65,9 +65,14 @@ impl Volumes {
         }
         let bench = Workbench { tools: &self.tools, id: &want.id, device };
         let needs_check = filesystem.is_ext() && history.needs_check && !done.formatted;
+        // Someone may have begun a repair while a tool ran.
+        let mount_now = |prepared: Prepared| {
+            self.check_no_other_writer(&want.id)?;
+            Ok::<_, Error>(prepared.mount(device)?)
+        };
         if may_repair && is_short_of_space && !needs_check && superblock.needs_replay() {
             // e2fsck empties the journal even if its replay could not be written. The kernel keeps it.
-            drop(prepare(filesystem)?.mount(device)?);
+            drop(mount_now(prepare(filesystem)?)?);
             superblock = bench.read_back()?.unwrap_or(superblock);
         }
         if may_repair && (needs_check || superblock.has_errors()) {
@@ -88,11 +93,6 @@ impl Volumes {
         };
         self.change_history(&want.id, origin, used)?;
 
-        // Someone may have begun a repair while a tool ran.
-        let mount_now = |prepared: Prepared| {
-            self.check_no_other_writer(&want.id)?;
-            Ok::<_, Error>(prepared.mount(device)?)
-        };
         let mut mounted = mount_now(prepared)?;
         if !want.read_only && mode == Mode::Full {
             let root = mounted.root(device.node.number)?;

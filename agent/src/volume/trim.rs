@@ -23,18 +23,35 @@ const WORTH_AN_UNSTAGE: u64 = 32 << 20;
 pub struct Trimmer {
     /// `None` if the agent never trims by itself.
     pub interval: Option<Duration>,
-    /// What each image took beyond its filesystem's used bytes after its last trim. That is its
-    /// journal and tables, which no trim gives back.
-    overheads: Mutex<HashMap<VolumeId, u64>>,
+    after_last_trim: Mutex<HashMap<VolumeId, Footprint>>,
 }
 
 impl Trimmer {
     pub fn new(interval: Option<Duration>) -> Self {
-        Self { interval, overheads: Mutex::default() }
+        Self { interval, after_last_trim: Mutex::default() }
     }
 
     pub fn forget(&self, id: &VolumeId) {
-        lock(&self.overheads).remove(id);
+        lock(&self.after_last_trim).remove(id);
+    }
+}
+
+/// What an image takes from the pool, and what its filesystem counts as used. Neither follows from
+/// the other: a journal is not counted, and blocks that are only reserved take nothing.
+#[derive(Clone, Copy, Default)]
+struct Footprint {
+    allocated: u64,
+    used: u64,
+}
+
+impl Footprint {
+    fn of(entry: &Entry, root: &MountRoot) -> Self {
+        Self { allocated: entry.allocated, used: Usage::of(root).map_or(0, |it| it.used_bytes) }
+    }
+
+    /// What was written or freed since then, which is as much as a trim can give back.
+    fn change_since(self, earlier: Self) -> u64 {
+        self.allocated.saturating_sub(earlier.allocated) + earlier.used.saturating_sub(self.used)
     }
 }
 
@@ -47,7 +64,7 @@ pub struct Trimmed {
 }
 
 impl Volumes {
-    /// Trims from byte `from` for one turn, unless there seems to be less than `min_gain` to gain.
+    /// Trims from byte `from` for one turn, unless there is less than `min_gain` to gain.
     pub fn trim(&self, id: &VolumeId, from: u64, min_gain: u64) -> Result<(Done, Trimmed), Error> {
         if id.kind() != Kind::Pool {
             return Err(Error::NotTrimmable("a disk, which takes nothing from the pool"));
@@ -59,11 +76,8 @@ impl Volumes {
         let staged = self.registry.peek(id);
         let staged = staged.ok_or(Error::NotTrimmable("not mounted. Mount it first"))?;
         let root = self.root_to_trim(&staged)?;
-        let unused = |entry: &Entry| {
-            entry.allocated.saturating_sub(Usage::of(&root).map_or(0, |it| it.used_bytes))
-        };
-        let overhead = lock(&self.trimmer.overheads).get(id).copied().unwrap_or(0);
-        if from == 0 && unused(&entry).saturating_sub(overhead) < min_gain {
+        let earlier = lock(&self.trimmer.after_last_trim).get(id).copied().unwrap_or_default();
+        if from == 0 && Footprint::of(&entry, &root).change_since(earlier) < min_gain {
             return Ok((Done::default(), Trimmed::default()));
         }
         self.pool.check_no_other_writer(id)?;
@@ -86,7 +100,7 @@ impl Volumes {
         self.open_staged(&staged)?.wait_for_earlier_requests()?;
         let (after, resume_at) = (self.entry(id)?, (at < entry.size).then_some(at));
         if resume_at.is_none() {
-            lock(&self.trimmer.overheads).insert(id.clone(), unused(&after));
+            lock(&self.trimmer.after_last_trim).insert(id.clone(), Footprint::of(&after, &root));
         }
         let freed_bytes = before.allocated.saturating_sub(after.allocated);
         Ok((Done::changed(freed_bytes > 0), Trimmed { freed_bytes, resume_at }))

@@ -103,6 +103,7 @@ pub fn pool(pool: &v1::GetPoolStatusResponse) -> Value {
         "available_preallocated_bytes": pool.available_preallocated_bytes,
         "reflink": pool.reflink,
         "direct_io": pool.direct_io,
+        "trial_error": pool.trial_error,
         "volume_count": pool.volume_count,
         "snapshot_count": pool.snapshot_count,
     })

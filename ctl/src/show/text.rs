@@ -161,6 +161,10 @@ pub fn snapshots(snapshots: &[v1::Snapshot], volumes: &[v1::Volume]) -> Vec<Stri
 }
 
 pub fn pool(pool: &v1::GetPoolStatusResponse) -> Vec<String> {
+    let tried = |answer| match pool.trial_error.as_str() {
+        "" => yes_no(answer),
+        error => format!("unknown, as {error}"),
+    };
     table::facts([
         ("Folder", pool.dir.clone()),
         ("Free", format!("{} of {}", Size(pool.free_bytes), Size(pool.total_bytes))),
@@ -171,8 +175,8 @@ pub fn pool(pool: &v1::GetPoolStatusResponse) -> Vec<String> {
         ("Room, preallocated", size(pool.available_preallocated_bytes)),
         ("Volumes", pool.volume_count.to_string()),
         ("Snapshots", pool.snapshot_count.to_string()),
-        ("Reflink", yes_no(pool.reflink)),
-        ("Direct I/O", yes_no(pool.direct_io)),
+        ("Reflink", tried(pool.reflink)),
+        ("Direct I/O", tried(pool.direct_io)),
     ])
 }
 

@@ -132,6 +132,34 @@ fn a_pool_that_has_shut_down_stops_neither_the_agent_nor_any_teardown(lose_recor
 }
 
 #[test]
+fn blockctl_unmounts_a_volume_by_its_name_though_the_agent_never_saw_the_pool() {
+    let node = node_on(Pool::Xfs);
+    let path = node.kubelet_dir.join("pods/data");
+    node.blockctl(&["create", "data", "--size", "32M"]).success();
+    node.blockctl(&["mount", "data", path.to_str().unwrap()]).success();
+    run("xfs_io -x -c shutdown", &node.pool_mount());
+    node.restart_agent();
+    node.blockctl(&["unmount", "data"]).success();
+    node.assert_released();
+}
+
+#[test]
+fn a_read_only_pool_offers_no_capacity_and_is_not_said_to_lack_features() {
+    let node = node_on(Pool::Xfs);
+    node.stop_agent();
+    run("mount -o remount,ro", &node.pool_mount());
+    node.start_agent();
+    assert_eq!(node.local().capacity(Source::Empty).unwrap(), 0);
+    node.local().create("new", MIB, Access::Block).refused(Code::ResourceExhausted, &["read-only"]);
+    assert_mentions(&node.blockctl(&["pool"]).success(), &["unknown", "read-only"]);
+
+    run("mount -o remount,rw", &node.pool_mount());
+    let status = pool_status(&node);
+    assert!(status.reflink && status.trial_error.is_empty(), "{status:?}");
+    node.local().create("new", MIB, Access::Block).unwrap();
+}
+
+#[test]
 fn someone_elses_loop_device_on_a_filesystem_that_has_shut_down_affects_no_volume() {
     let node = Node::start();
     let (volume, _) = stocked(&node);

@@ -151,6 +151,25 @@ fn overcommit_on_the_filesystem_of_kubelet_is_a_warning() {
 }
 
 #[test]
+fn subvolumes_of_one_btrfs_count_as_one_filesystem() {
+    let node = Node::builder().pool(Pool::Btrfs, 256 * MIB).stopped();
+    let kubelet = node.pool_dir.with_file_name("kubelet");
+    [&node.pool_dir, &kubelet].iter().for_each(|it| drop(run("btrfs subvolume create", it)));
+    node.set("mount_roots", vec![kubelet.to_str().unwrap()]);
+    node.start_agent();
+    assert_eq!(check(&node, "pool overcommit").severity(), api::Severity::Warning);
+}
+
+#[test]
+fn a_state_dir_that_would_be_unmounted_with_the_pool_is_a_warning() {
+    let node = Node::builder().pool(Pool::Ext4, 64 * MIB).start();
+    assert!(!doctor(&node, true).contains("pool identity"));
+    node.set("state_dir", node.pool_mount().to_str().unwrap());
+    node.restart_agent();
+    assert_eq!(check(&node, "pool identity").severity(), api::Severity::Warning);
+}
+
+#[test]
 fn a_metrics_port_that_is_taken_is_named_and_stops_no_volume() {
     let node = Node::builder().stopped();
     let squatter = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

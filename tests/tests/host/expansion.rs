@@ -232,8 +232,8 @@ fn a_missing_capability_is_named_and_the_next_stage_grows_offline(access: Access
     volume.bring_up();
     assert_grown(&volume);
     let runs = node.tools.runs();
-    let expected = ["e2fsck -fn /", "e2fsck -fp /", "resize2fs /"];
-    assert_eq!(runs.len(), 4, "{runs:?}");
+    let expected = ["e2fsck -fn /", "e2fsck -fp /", "resize2fs /", "e2fsck -fp /"];
+    assert_eq!(runs.len(), 5, "{runs:?}");
     assert!(runs[1..].iter().zip(expected).all(|(run, start)| run.starts_with(start)), "{runs:?}");
 }
 

@@ -1,8 +1,11 @@
 //! Growth that is hard, fails or cannot work. It never damages a filesystem or keeps it from mounting.
 
+use std::fs;
+
 use blockagent_tests::process::command;
 use blockagent_tests::*;
 
+use crate::boundary::as_uid;
 use crate::formatting::assert_sound;
 
 /// An agent that can grow ext only offline.
@@ -52,6 +55,64 @@ fn a_small_ext4_restored_into_a_thousand_times_its_size_grows_offline((small, la
 }
 
 #[test]
+fn a_block_that_resize2fs_wrongly_frees_is_taken_back_before_the_mount() {
+    let node = offline_node().start();
+    let disk = node.disk("data", 300 * MIB);
+    run("mkfs.ext4 -q -b 4096 -m 0 -O sparse_super2", &disk.device);
+    disk.write_file("ext4", "data", &data::noise(1, MIB).repeat(257));
+    disk.grow(500 * MIB);
+    let volume = node.disks().volume("data", Access::EXT4);
+    volume.bring_up();
+    assert!(volume.size_seen() > 400 * MIB);
+    volume.tear_down();
+    assert_sound("ext4", &disk.device);
+}
+
+#[test]
+fn a_filesystem_too_full_to_grow_offline_is_mounted_and_grows_once_it_has_room() {
+    let node = offline_node().start();
+    // It has all the groups that its one block of descriptors can describe.
+    let disk = node.disk("data", 8 * GIB);
+    run("mkfs.ext4 -q -b 4096 -m 0 -O ^resize_inode", &disk.device);
+    let volume = node.disks().volume("data", Access::EXT4);
+    volume.bring_up();
+    let (large, room) = (volume.target.join("large"), data::free_space(&volume.target));
+    run(&format!("fallocate --length {}", room - MIB), &large);
+    volume.tear_down();
+    disk.grow(20 * GIB);
+
+    volume.bring_up();
+    assert!(volume.size_seen() < 8 * GIB);
+    assert_mentions(&node.agent_log(), &["too full", "next stage"]);
+    assert_eq!(node.tools.runs(), [] as [String; 0]);
+    fs::remove_file(large).unwrap();
+    volume.tear_down();
+    volume.bring_up();
+    assert!(volume.size_seen() > 19 * GIB);
+}
+
+#[test]
+fn a_growth_that_cannot_be_recorded_is_left_for_a_later_stage() {
+    let node = offline_node().stopped();
+    run("mount -t tmpfs -o size=1m tmpfs", &node.scratch.dir("state"));
+    node.start_agent();
+    let volume = node.disks().volume("data", Access::EXT4);
+    let disk = node.disk("data", 64 * MIB);
+    volume.bring_up();
+    volume.write(b"data");
+    volume.tear_down();
+    disk.grow(GIB);
+    let filler = node.state_dir.join("filler");
+    fs::write(&filler, vec![0; MIB as usize]).unwrap_err();
+    assert_mounts_at_its_old_size(&volume);
+
+    volume.tear_down();
+    fs::remove_file(filler).unwrap();
+    volume.bring_up();
+    assert!(volume.size_seen() > 64 * MIB);
+}
+
+#[test]
 fn a_growth_that_failed_is_not_tried_again_for_that_size_unless_root_asks() {
     let node = offline_node().start();
     let (disk, volume) = outgrown(&node, "mkfs.ext4 -q", |_| {});
@@ -72,6 +133,11 @@ fn a_growth_that_failed_is_not_tried_again_for_that_size_unless_root_asks() {
     assert_eq!(node.tools.count("resize2fs"), 2);
 
     node.tools.restore("resize2fs");
+    let volume_ref = Some(api::VolumeRef { id: "data".into(), ..Default::default() });
+    let request =
+        api::ExpandVolumeRequest { volume: volume_ref, retry: true, ..Default::default() };
+    as_uid(SHIM_UID, || node.api.agent(request, AgentClient::expand_volume))
+        .refused(Code::PermissionDenied, &["root"]);
     node.blockctl(&["grow", "data", "--retry"]).failure(&["next stage"]);
     volume.tear_down();
     volume.bring_up();
@@ -112,7 +178,7 @@ fn errors_that_only_the_check_before_a_growth_finds_never_keep_it_from_mounting(
         volume.tear_down();
     }
     assert_eq!(node.tools.runs().len(), 1, "{:?}", node.tools.runs());
-    assert_mentions(&node.agent_log(), &["e2fsck finds errors", "stop the workload"]);
+    assert_mentions(&node.agent_log(), &["e2fsck finds errors", "stop the workload", "--retry"]);
 }
 
 cases!(a_growth_that_cannot_work_is_never_tried_and_no_restart_is_advised:

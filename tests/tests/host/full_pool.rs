@@ -69,3 +69,22 @@ fn once_the_stages_share_of_the_headroom_is_spent_the_error_names_the_way_out() 
     volume.tear_down();
     crate::formatting::assert_sound("ext4", &image);
 }
+
+#[test]
+fn a_pool_is_full_only_once_the_blocks_that_ext4_reserves_for_root_are_gone_too() {
+    let node = Node::builder().pool(Pool::Ext4, 320 * MIB).stopped();
+    let mount = kernel::mount_at(&node.pool_mount());
+    run("umount", &mount.path);
+    run("tune2fs -m 10", &mount.source);
+    run(&format!("mount {}", mount.source.display()), &mount.path);
+    node.start_agent();
+    let volume = node.local().create("data", GIB, Access::Block).unwrap();
+    volume.bring_up();
+    let room = data::free_space(&node.pool_dir);
+    run(&format!("fallocate --length {room}"), &mount.path.join("other"));
+
+    volume.write(&data::noise(1, 8 * MIB));
+    assert_eq!(reasons(&node, &volume), ["pool_nearly_full"]);
+    node.fill_pool(0);
+    assert_eq!(reasons(&node, &volume), ["pool_full", "pool_nearly_full"]);
+}

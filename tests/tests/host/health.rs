@@ -168,32 +168,25 @@ fn a_filesystem_that_does_not_answer_is_reported_and_holds_one_thread() {
     assert_health(&node, &volume, None);
 }
 
-#[test]
-fn an_operation_that_has_run_for_two_minutes_is_a_warning() {
-    let builder = Node::builder().pool(Pool::Ext4, 2 * GIB);
-    let node = builder.env("BLOCKAGENT_SHORTEN_TO_SECONDS", "5").start();
+cases!(an_operation_that_has_run_for_two_minutes_is_a_warning:
+    within_the_limit = (None, None),
+    past_a_shortened_limit = (Some("1"), Some(("operation_stuck", Severity::Warning))));
+fn an_operation_that_has_run_for_two_minutes_is_a_warning(
+    (limit, problem): (Option<&str>, Option<(&str, Severity)>),
+) {
+    let node = Node::builder().pool(Pool::Ext4, 2 * GIB).stopped();
+    node.set_env("BLOCKAGENT_SHORTEN_TO_SECONDS", limit);
+    node.start_agent();
     let volume = holding(&node, Access::EXT4, b"data");
     let second = volume.for_pod("second");
     second.publish().unwrap();
     let hang = node.trace_agent("-e umount2 -e inject=umount2:delay_enter=600s");
     second.within(SHORT_DEADLINE).unpublish().refused(Code::DeadlineExceeded, &[]);
     hang.wait_for("umount2");
-    wait_until("the limit to pass", || node.status().operations[0].running_seconds > 5.0);
-    assert_health(&node, &volume, Some(("operation_stuck", Severity::Warning)));
+    wait_until("a second to pass", || node.status().operations[0].running_seconds > 1.0);
+    assert_health(&node, &volume, problem);
     drop(hang);
     second.unpublish().unwrap();
-    assert_health(&node, &volume, None);
-}
-
-#[test]
-fn an_operation_that_has_run_for_some_seconds_is_no_problem() {
-    let node = node_on(Pool::Ext4);
-    let volume = holding(&node, Access::EXT4, b"data");
-    let second = volume.for_pod("second");
-    second.publish().unwrap();
-    let hang = node.trace_agent("-e umount2 -e inject=umount2:delay_enter=600s");
-    second.within(SHORT_DEADLINE).unpublish().refused(Code::DeadlineExceeded, &[]);
-    hang.wait_for("umount2");
     assert_health(&node, &volume, None);
 }
 
@@ -202,13 +195,22 @@ pub fn reasons(node: &Node, volume: &Volume) -> Vec<String> {
     node.inspect(&volume.id).problems.into_iter().map(|problem| problem.reason).collect()
 }
 
+/// What is running when a write fails.
+#[derive(Clone, Copy, PartialEq)]
+enum Witness {
+    Tracer,
+    Agent,
+    Nobody,
+}
+
 cases!(failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone:
-    ext4 = (Access::EXT4, true), raw = (Access::Block, true), untraced = (Access::EXT4, false));
+    ext4 = (Access::EXT4, Witness::Tracer), raw = (Access::Block, Witness::Tracer),
+    untraced = (Access::EXT4, Witness::Agent), during_a_restart = (Access::EXT4, Witness::Nobody));
 fn failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone(
-    (access, is_traced): (Access, bool),
+    (access, witness): (Access, Witness),
 ) {
     let builder = Node::builder().pool(Pool::Ext4, 256 * MIB).set("trim.interval", "off");
-    let node = builder.set("metrics.trace_latency", is_traced).start();
+    let node = builder.set("metrics.trace_latency", witness != Witness::Agent).start();
     let volume = holding(&node, access, b"data");
     if access != Access::Block {
         // With its journal and tables allocated, the filesystem outlives the full pool.
@@ -216,10 +218,16 @@ fn failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone(
         fallocate(image, FallocateFlags::KEEP_SIZE, 0, 8 * MIB).unwrap();
     }
     node.fill_pool(0);
+    if witness == Witness::Nobody {
+        node.stop_agent();
+    }
     let pod = File::options().write(true).open(volume.data_path()).unwrap();
     pod.write_all_at(&data::noise(1, 16 * MIB), MIB).unwrap();
     pod.sync_all().unwrap_err();
     drop(pod);
+    if witness == Witness::Nobody {
+        node.start_agent();
+    }
     wait_until("the failure to show", || reasons(&node, &volume).contains(&"writes_failed".into()));
 
     node.unfill_pool();

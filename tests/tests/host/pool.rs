@@ -223,5 +223,7 @@ fn a_pool_with_no_byte_free_can_still_be_read_and_emptied(pool: Pool) {
     node.local().delete_snapshot(&snapshot.snapshot_id).unwrap();
     volume.delete().unwrap();
     node.assert_clean();
-    wait_until("room for a volume", || node.local().create("new", MIB, Access::Block).is_ok());
+    // XFS frees a deleted file's blocks in the background.
+    wait_until("room for a volume", || node.local().capacity(Source::Preallocated).unwrap() > 0);
+    node.local().create("new", MIB, Access::Block).unwrap();
 }

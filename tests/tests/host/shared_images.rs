@@ -100,10 +100,15 @@ fn the_advice_to_run_e2fsck_is_safe_to_follow_while_kubelet_retries() {
     volume.assert_holds(b"data");
 }
 
-#[test]
-fn a_repair_that_begins_during_our_own_check_keeps_the_volume_from_being_mounted() {
-    let node = Node::start();
-    let volume = with_errors(&node);
+cases!(a_repair_that_begins_during_our_own_check_keeps_the_volume_from_being_mounted:
+    of_recorded_errors = false, before_a_growth = true);
+fn a_repair_that_begins_during_our_own_check_keeps_the_volume_from_being_mounted(grows: bool) {
+    let node = Node::builder().without_capability("sys_resource").start();
+    let volume = if grows { holding(&node, Access::EXT4, b"data") } else { with_errors(&node) };
+    if grows {
+        volume.tear_down();
+        volume.controller_expand(GIB).unwrap();
+    }
     let gate = node.scratch.join("gate");
     node.tools.wrap("e2fsck", &format!("until [ -e {} ]; do sleep 0.05; done", gate.display()));
     thread::scope(|scope| {
@@ -113,6 +118,7 @@ fn a_repair_that_begins_during_our_own_check_keeps_the_volume_from_being_mounted
         fs::write(&gate, "").unwrap();
         stage.join().unwrap().refused(Code::FailedPrecondition, &["open for writing"]);
     });
+    assert_eq!((node.tools.count("e2fsck"), node.tools.count("resize2fs")), (1, 0));
     node.assert_released();
 }
 

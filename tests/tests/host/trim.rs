@@ -11,12 +11,16 @@ fn emptied(node: &Node, source: Source, name: &str, access: Access) -> Volume {
     let volume = node.local().create_from(source, name, 320 * MIB, access).unwrap();
     volume.bring_up();
     volume.write(b"data");
+    write_and_delete(&volume);
+    volume
+}
+
+fn write_and_delete(volume: &Volume) {
     let (large, free) = (volume.target.join("large"), data::free_space(&volume.target));
     data::write_at(&large, 0, &data::noise(1, MIB).repeat((FREED / MIB) as usize));
     fs::remove_file(large).unwrap();
     // XFS frees a deleted file's blocks in the background.
     wait_until("the file to be freed", || data::free_space(&volume.target) + MIB > free);
-    volume
 }
 
 /// With the 64 MiB of an XFS log, an image that is trimmed still takes less than what was freed.
@@ -56,6 +60,24 @@ fn an_unstage_trims_a_volume_that_has_much_to_give_back(access: Access) {
     volume.tear_down();
     let calls = trace.finish();
     assert!(calls.contains("LOOP_CLR_FD") && !calls.contains("FITRIM"), "{calls}");
+}
+
+cases!(space_that_is_counted_as_used_but_never_written_hides_no_gain:
+    large_xfs = (Access::XFS, 100 * GIB, 0), fallocated = (Access::EXT4, 2 * GIB, 300 * MIB));
+fn space_that_is_counted_as_used_but_never_written_hides_no_gain(
+    (access, size, reserved): (Access, u64, u64),
+) {
+    let node = Node::builder().set("pool.overcommit", 10_000).start();
+    let volume = node.local().create("data", size, access).unwrap();
+    // Once with no earlier trim to compare with, and once with one.
+    for name in ["first", "second"] {
+        volume.bring_up();
+        run(&format!("fallocate --length {}", reserved + 1), &volume.target.join(name));
+        write_and_delete(&volume);
+        let before = data::allocated(&node.image(&volume.id));
+        volume.tear_down();
+        assert!(data::allocated(&node.image(&volume.id)) < before - FREED / 10 * 9);
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@
 use uuid::Uuid;
 
 use super::{Journal, SUPERBLOCK_AT, SUPERBLOCK_BYTES, Superblock};
+use crate::filesystem::debris::Form;
 use crate::filesystem::field;
 use crate::sys::direct::is_zero;
 
@@ -13,23 +14,30 @@ use crate::sys::direct::is_zero;
 pub const UNIT: usize = 1024;
 /// A directory block and an extent block end with a checksum, within this many bytes.
 const TRAILER: usize = 12;
+const MIN_GROUP_BLOCKS: u64 = 256;
 
-/// Whether the format that was given `uuid` would write these bytes at `offset`, on a device of
+/// `None` unless the format that was given `uuid` would write such bytes at `offset`, on a device of
 /// `size` bytes.
-pub fn is_debris(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> bool {
-    let (body, max_block) = (&unit[..UNIT - TRAILER], size / UNIT as u64);
+pub fn form(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> Option<Form> {
     // The boot sectors are zeroed, and anything in the primary's place is a damaged superblock.
-    offset >= (SUPERBLOCK_AT + SUPERBLOCK_BYTES) as u64
-        && (Superblock::parse(unit).is_some_and(|it| it.uuid == uuid)
-            || Journal::parse(unit) == Journal::Fresh && unit[48..64] == *uuid.as_bytes()
-            || is_bitmap(unit)
-            || [32, 64]
-                .into_iter()
-                .any(|len| unit.chunks(len).all(|it| is_descriptor(it, max_block)))
-            || is_block_list(unit, max_block)
-            || unit.chunks(128).all(is_part_of_reserved_inode)
-            || is_new_directory(body)
-            || is_extent_node(body))
+    if offset < (SUPERBLOCK_AT + SUPERBLOCK_BYTES) as u64 {
+        return None;
+    }
+    let (body, max_block) = (&unit[..UNIT - TRAILER], size / UNIT as u64);
+    let blocks: Vec<_> = unit.chunks(4).map(|it| long(it, 0)).filter(|&it| it != 0).collect();
+    let is_distinctive = Superblock::parse(unit).is_some_and(|it| it.uuid == uuid)
+        || Journal::parse(unit) == Journal::Fresh && unit[48..64] == *uuid.as_bytes()
+        || [32, 64].into_iter().any(|len| unit.chunks(len).all(|it| is_descriptor(it, max_block)))
+        || is_list_of_backups(&blocks, offset, max_block)
+        || unit.chunks(128).all(is_part_of_reserved_inode)
+        || is_new_directory(body)
+        || is_extent_node(body);
+    let forms = [
+        (is_distinctive, Form::Distinctive),
+        (is_bitmap(unit), Form::Bitmap),
+        (is_block_list(&blocks, max_block), Form::BlockList),
+    ];
+    forms.into_iter().find_map(|(fits, form)| fits.then_some(form))
 }
 
 fn short(bytes: &[u8], at: usize) -> usize {
@@ -61,11 +69,26 @@ fn is_descriptor(entry: &[u8], max_block: u64) -> bool {
             && snapshot_bitmap == 0
 }
 
-/// An indirect block of the resize inode or of ext3's journal. The former's list may wrap around.
-fn is_block_list(unit: &[u8], max_block: u64) -> bool {
-    let blocks: Vec<_> = unit.chunks(4).map(|it| long(it, 0)).filter(|&it| it != 0).collect();
+/// A reserved descriptor block, which lists its own copies in groups 1, 3, 5, 7, 9, 25 and so on.
+fn is_list_of_backups(blocks: &[u64], offset: u64, max_block: u64) -> bool {
+    (10..=16).any(|block_bits| {
+        let own = offset >> block_bits;
+        let group = blocks.first().map_or(0, |first| first.saturating_sub(own));
+        let is_copy =
+            |&block: &u64| block < max_block && block.wrapping_sub(own) % (2 * group) == group;
+        group >= MIN_GROUP_BLOCKS && group % 8 == 0 && blocks.iter().all(is_copy)
+    })
+}
+
+/// An indirect block of the resize inode or of ext3's journal. It rises in even steps, apart from
+/// where it passes a group's tables. The resize inode's may wrap around.
+fn is_block_list(blocks: &[u64], max_block: u64) -> bool {
+    let rises = blocks.windows(2).filter(|pair| pair[0] < pair[1]);
+    let steps: Vec<_> = rises.map(|pair| pair[1] - pair[0]).collect();
+    let smallest = steps.iter().min();
     blocks.iter().all(|&block| block < max_block)
-        && blocks.windows(2).filter(|pair| pair[0] >= pair[1]).count() <= 1
+        && steps.len() + 2 >= blocks.len()
+        && steps.iter().filter(|&step| Some(step) == smallest).count() * 2 >= steps.len()
 }
 
 /// The first 128 bytes of the root, lost+found, the journal or another reserved inode; or the extra

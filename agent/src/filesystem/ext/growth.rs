@@ -30,10 +30,10 @@ impl Superblock {
         Some(if unmoved > self.blocks { blocks.min(unmoved) } else { blocks })
     }
 
-    /// Whether what resize2fs must move for a step to `blocks` surely fits in the free space.
-    pub fn has_room_to_grow_to(&self, blocks: u64) -> bool {
+    /// How much more must be free for what resize2fs moves, in a step to `blocks`, to surely fit.
+    pub fn bytes_lacking_to_reach(&self, blocks: u64) -> u64 {
         if blocks <= self.max_blocks_without_moves() {
-            return true;
+            return 0;
         }
         let added =
             self.descriptor_blocks(blocks).saturating_sub(self.descriptor_blocks(self.blocks));
@@ -41,7 +41,8 @@ impl Superblock {
         // The last flex group is filled up with new groups' tables before anything is moved.
         let tables =
             backups.saturating_add(self.flex_groups).saturating_mul(self.inode_table_blocks + 2);
-        self.free_blocks >= tables.saturating_add(backups.saturating_mul(added))
+        let needed = tables.saturating_add(backups.saturating_mul(added));
+        needed.saturating_sub(self.free_blocks).saturating_mul(self.block_size)
     }
 
     /// Roughly what a growth to `blocks` writes.
@@ -224,7 +225,9 @@ mod tests {
         };
         assert_eq!(small.offline_step(60 * GIB), Some(60 << 18));
         assert_eq!(small.offline_step(65 * GIB), Some(64 << 18));
-        assert!(small.has_room_to_grow_to(64 << 18) && !small.has_room_to_grow_to(65 << 18));
+        let has_room =
+            |it: &Superblock, gibibytes: u64| it.bytes_lacking_to_reach(gibibytes << 18) == 0;
+        assert!(has_room(&small, 64) && !has_room(&small, 65));
 
         let grown = Superblock {
             blocks: 64 << 18,
@@ -233,7 +236,7 @@ mod tests {
             ..small
         };
         assert_eq!(grown.offline_step(65 * GIB), Some(65 << 18));
-        assert!(grown.has_room_to_grow_to(65 << 18));
-        assert!(!Superblock { free_blocks: 1000, ..grown }.has_room_to_grow_to(65 << 18));
+        assert!(has_room(&grown, 65));
+        assert!(!has_room(&Superblock { free_blocks: 1000, ..grown }, 65));
     }
 }

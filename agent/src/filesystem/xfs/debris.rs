@@ -26,13 +26,19 @@ const STRUCTURES: [(&[u8], usize); 11] = [
     (b"\xFE\xED\xBA\xBE", 304),
 ];
 
-/// Whether the format that was given `uuid` would write this sector.
-pub fn is_debris(sector: &[u8; UNIT], uuid: Uuid) -> bool {
-    let is_ours = |&(magic, at): &(&[u8], usize)| {
-        sector.starts_with(magic) && sector[at..].starts_with(uuid.as_bytes())
-    };
-    let is_rest_of_free_list = sector.iter().all(|&byte| byte == 0xFF);
-    STRUCTURES.iter().any(is_ours) || is_rest_of_free_list || is_body_of_first_log_record(sector)
+/// Whether the format that was given `uuid` would write this sector, which lies in `block`.
+pub fn is_debris(sector: &[u8], block: &[u8], uuid: Uuid) -> bool {
+    // A free list fills a sector, which may be as large as the block.
+    let is_rest_of_free_list = sector.iter().all(|&byte| byte == 0xFF)
+        && block.starts_with(b"XAFL")
+        && has_uuid(block, uuid);
+    has_uuid(sector, uuid) || is_rest_of_free_list || is_body_of_first_log_record(sector)
+}
+
+fn has_uuid(structure: &[u8], uuid: Uuid) -> bool {
+    STRUCTURES.iter().any(|&(magic, at)| {
+        structure.starts_with(magic) && structure.get(at..at + 16) == Some(uuid.as_bytes())
+    })
 }
 
 /// Each of its sectors starts with the cycle, which is 1. The first goes on with an unmount record.
