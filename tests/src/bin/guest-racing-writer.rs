@@ -28,7 +28,9 @@ fn main() -> io::Result<()> {
         scope.spawn(|| {
             for count in (0u64..).take_while(|_| !is_done.load(Relaxed)) {
                 let address = buffer.as_ptr().addr() as u64;
-                own_memory.write_all_at(&count.to_le_bytes(), address).unwrap();
+                own_memory
+                    .write_all_at(&count.to_le_bytes(), address)
+                    .expect("changing the buffer");
             }
         });
         let written = (0..size).step_by(CHUNK).try_for_each(|at| target.write_all_at(buffer, at));

@@ -76,7 +76,7 @@ fn is_list_of_backups(blocks: &[u64], offset: u64, max_block: u64) -> bool {
         let group = blocks.first().map_or(0, |first| first.saturating_sub(own));
         let is_copy =
             |&block: &u64| block < max_block && block.wrapping_sub(own) % (2 * group) == group;
-        group >= MIN_GROUP_BLOCKS && group % 8 == 0 && blocks.iter().all(is_copy)
+        group >= MIN_GROUP_BLOCKS && group.is_multiple_of(8) && blocks.iter().all(is_copy)
     })
 }
 
