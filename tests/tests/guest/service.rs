@@ -74,6 +74,19 @@ fn a_call_starts_a_stopped_agent_through_the_same_socket() {
 }
 
 #[test]
+fn the_service_starts_though_the_pools_disk_fails_to_mount() {
+    let guest = guest::shared();
+    guest.run(
+        "cp /etc/fstab /tmp/fstab
+         echo 'LABEL=dead /var/lib/blockagent/pool xfs nofail,x-systemd.device-timeout=1' >>/etc/fstab
+         systemctl daemon-reload; systemctl restart blockagent",
+    );
+    guest.run("journalctl --sync; journalctl -u var-lib-blockagent-pool.mount | grep -i failed");
+    assert!(listed(&guest, "virtio-root").is_some());
+    guest.run("mv /tmp/fstab /etc/fstab; systemctl daemon-reload");
+}
+
+#[test]
 fn the_watchdog_is_fed_and_replaces_an_agent_that_has_stopped() {
     let guest = guest::shared();
     let pid = guest.agent_pid();
