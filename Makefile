@@ -1,5 +1,5 @@
 # make demo    takes a volume through its life
-# make test    runs the linters and every tier but Kubernetes; each is also a target of its own
+# make test    runs the linters and every tier but Kubernetes and upgrades; each is also a target of its own
 # make bench   measures a release build; BENCH holds its flags, such as --help
 #
 # Everything is built as the user. sudo installs missing packages and runs what needs root.

@@ -43,7 +43,7 @@ pub fn package(format: &str, dir: &Path) -> PathBuf {
 /// The folder with the released commit's `source`, its programs in `debug`, and its `packages`.
 pub fn released() -> PathBuf {
     let dir = built("blockagent").ancestors().nth(2).unwrap().join("released");
-    assert!(dir.exists(), "the released commit is not built; `make test-guest` builds it");
+    assert!(dir.exists(), "the released commit is not built; `make test-upgrade` builds it");
     dir
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use blockagent_tests::guest::{package, released};
+use blockagent_tests::guest::package;
 use blockagent_tests::process::{built, command};
 use blockagent_tests::{Output, SHIM_UID, assert_mentions, cases, data, run};
 use tempfile::{TempDir, tempdir};
@@ -73,53 +73,6 @@ fn the_rpm_holds_the_same_and_owns_no_volume() {
     }
 }
 
-/// What a node has done with its config.
-#[derive(Clone, Copy)]
-enum Config {
-    Unedited,
-    Edited,
-    Deleted,
-}
-
-/// Checks that `upgrade` leaves the config's folder beneath `root` as it is.
-fn assert_config_is_kept(root: &Path, state: Config, upgrade: impl Fn()) {
-    let folder = root.join("etc/blockagent");
-    let config = folder.join("config.toml");
-    assert_mentions(&fs::read_to_string(&config).unwrap(), &["#overcommit = 10"]);
-    match state {
-        Config::Unedited => {}
-        Config::Edited => fs::write(&config, "# mine").unwrap(),
-        Config::Deleted => fs::remove_file(&config).unwrap(),
-    }
-    let look = || (data::tree(&folder), fs::read_to_string(&config).ok());
-    let before = look();
-    upgrade();
-    assert!(root.join("usr/share/blockagent/config.toml").exists(), "nothing was installed");
-    assert_eq!(look(), before);
-}
-
-cases!(an_upgrade_of_the_released_rpm_leaves_the_config_as_it_is:
-    unedited = Config::Unedited, edited = Config::Edited, deleted = Config::Deleted);
-fn an_upgrade_of_the_released_rpm_leaves_the_config_as_it_is(state: Config) {
-    let (dir, root) = (tempdir().unwrap(), tempdir().unwrap());
-    let install = |package: &Path| {
-        let mut rpm = command("rpm");
-        rpm.arg("--root").arg(root.path()).args(["--upgrade", "--nodeps", "--noscripts"]);
-        Output::of(rpm.arg(package)).success();
-    };
-    install(&released().join("packages/blockagent.rpm"));
-    assert_config_is_kept(root.path(), state, || install(&package("rpm", dir.path())));
-}
-
-cases!(an_install_over_the_released_one_leaves_the_config_as_it_is:
-    unedited = Config::Unedited, edited = Config::Edited, deleted = Config::Deleted);
-fn an_install_over_the_released_one_leaves_the_config_as_it_is(state: Config) {
-    let root = tempdir().unwrap();
-    let mut script = command(released().join("source/packaging/install.sh"));
-    Output::of(script.arg(released().join("debug")).arg("/usr").arg(root.path())).success();
-    assert_config_is_kept(root.path(), state, || drop(install("/usr", root.path()).success()));
-}
-
 cases!(no_program_needs_a_newer_library_than_amazon_linux_2023_has:
     glibc = ("GLIBC_", [2, 34]), libblkid = ("BLKID_", [2, 37]), libudev = ("LIBUDEV_", [252, 0]));
 fn no_program_needs_a_newer_library_than_amazon_linux_2023_has((prefix, most): (&str, [u32; 2])) {
@@ -130,7 +83,7 @@ fn no_program_needs_a_newer_library_than_amazon_linux_2023_has((prefix, most): (
     assert!(newest[..] <= most[..], "{prefix}{newest:?}");
 }
 
-fn install(prefix: &str, into: &Path) -> Output {
+pub fn install(prefix: &str, into: &Path) -> Output {
     let mut script = command(format!("{REPOSITORY}/packaging/install.sh"));
     Output::of(script.arg(built("blockagent").parent().unwrap()).arg(prefix).arg(into))
 }

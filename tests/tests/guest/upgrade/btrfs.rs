@@ -3,7 +3,7 @@
 use blockagent_tests::guest::GuestVolume;
 use blockagent_tests::*;
 
-use crate::upgrade::{INSTALL_THIS_BUILD, POOL, guest_with_the_released_package};
+use super::{INSTALL_THIS_BUILD, POOL, guest_with_the_released_package};
 
 #[test]
 fn writes_from_a_changing_buffer_stay_readable_in_new_images_and_in_released_ones() {
