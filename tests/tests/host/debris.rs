@@ -6,9 +6,9 @@ use crate::existing_data::assert_refused;
 
 /// Pages of a database: four fifths rows, and the rest free.
 fn pages(len: u64) -> Vec<u8> {
-    let mut page = b"a row of someone's table, ".repeat(252);
-    page.resize(8192, 0);
-    page.repeat(len as usize / 8192)
+    let mut page = b"a row of someone's table, ".repeat(126);
+    page.resize(4096, 0);
+    page.repeat(len as usize / 4096)
 }
 
 cases!(data_written_into_an_image_after_its_mkfs_failed_is_refused:
@@ -44,8 +44,12 @@ fn data_written_onto_a_disk_after_its_mkfs_was_killed_is_refused(name: &'static 
     let (node, tool) = (Node::start(), format!("mkfs.{name}"));
     let disk = node.disk("data", 320 * MIB);
     let volume = node.disks().volume("data", Access::Filesystem(name));
-    node.tools.kill_at_write(&tool, 8);
-    volume.stage().refused(Code::Unavailable, &["killed"]);
+    // Until mkfs has left something, the agent takes its marker back.
+    let marker = || data::read_at(&disk.device, 317 * MIB, 4096);
+    for nth in (8..).step_by(8).take_while(|_| marker() == [0; 4096]) {
+        node.tools.kill_at_write(&tool, nth);
+        volume.stage().refused(Code::Unavailable, &["killed"]);
+    }
     node.tools.restore(&tool);
 
     disk.write_at(4096, &pages(16 * MIB));
