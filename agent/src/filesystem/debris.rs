@@ -17,20 +17,6 @@ pub enum Form {
     Noise,
 }
 
-impl Form {
-    /// Other data can have the plainer forms too, so they count only in the amounts that mkfs leaves.
-    fn max_bytes_in_a_mebibyte(self) -> u64 {
-        match self {
-            Self::Distinctive => MIB,
-            // The two bitmaps of each of the 16 groups in a flex group.
-            Self::Bitmap => 128 << 10,
-            // The resize inode's, and those where ext3's journal goes one level deeper.
-            Self::BlockList => 24 << 10,
-            Self::Noise => 32 << 10,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
     Debris,
@@ -61,7 +47,6 @@ impl Recogniser {
         let judge_piece = |(piece, at): (&[u8], u64)| match form(piece, at)
             .or_else(|| is_noise(piece).then_some(Form::Noise))
         {
-            Some(Form::Distinctive) => Finding::Debris,
             Some(form) if !self.has_room_for(form, at, unit as u64) => Finding::Foreign,
             Some(Form::Noise) => Finding::DebrisAndNoise,
             Some(_) => Finding::Debris,
@@ -72,9 +57,18 @@ impl Recogniser {
         written.map(judge_piece).fold(Finding::Debris, Ord::max)
     }
 
+    /// Other data can have the plainer forms too, so they count only in the amounts that mkfs leaves.
     fn has_room_for(&mut self, form: Form, offset: u64, len: u64) -> bool {
+        let max_bytes_in_a_mebibyte = match form {
+            Form::Distinctive => return true,
+            // The two bitmaps of each of the 16 groups in a flex group.
+            Form::Bitmap => 128 << 10,
+            // The resize inode's, and those where ext3's journal goes one level deeper.
+            Form::BlockList => 24 << 10,
+            Form::Noise => 32 << 10,
+        };
         let seen = self.seen.entry((form, offset / MIB)).or_default();
         seen.insert(offset);
-        seen.len() as u64 * len <= form.max_bytes_in_a_mebibyte()
+        seen.len() as u64 * len <= max_bytes_in_a_mebibyte
     }
 }

@@ -63,11 +63,11 @@ fn all_but_finished(
     (image, intent)
 }
 
-fn verdict_after(image: &Image, intent: Intent) -> Verdict {
+fn verdict_after(image: &Image, intent: Intent, is_ebs: bool) -> Verdict {
     let history = History { formatting: Some(intent), ..History::default() };
     verdict(
         &Evidence::gather(&image.0, Some(intent)).unwrap(),
-        Policy { history, ..Policy::default() },
+        Policy { history, noise_is_blank: is_ebs, ..Policy::default() },
     )
 }
 
@@ -107,7 +107,7 @@ fn every_block_that_our_mkfs_writes_is_recognised_as_its_debris() {
     ];
     for (filesystem, mebibytes, options, more) in cases {
         let (image, intent) = all_but_finished(filesystem, mebibytes * MIB, &options, more);
-        let verdict = verdict_after(&image, intent);
+        let verdict = verdict_after(&image, intent, false);
         assert!(
             matches!(verdict, Verdict::Format(_)),
             "{filesystem} {mebibytes} {options:?} {more}: {verdict:?}"
@@ -129,7 +129,11 @@ fn one_foreign_sector_anywhere_in_an_unfinished_image_is_refused() {
             for sector in sectors {
                 image.write(offset, sector);
                 let expected = Verdict::Refuse(Refusal::Data(offset - offset % 4096));
-                assert_eq!(verdict_after(&image, intent), expected, "{filesystem} {sector:?}");
+                assert_eq!(
+                    verdict_after(&image, intent, false),
+                    expected,
+                    "{filesystem} {sector:?}"
+                );
                 image.write(offset, &old);
             }
         }
@@ -151,9 +155,7 @@ fn data_that_resembles_debris_is_refused_in_amounts_that_mkfs_never_writes() {
             let (image, intent) =
                 all_but_finished(filesystem, 320 * MIB, &FormatOptions::default(), "");
             image.write(77 * MIB, table);
-            let history = History { formatting: Some(intent), ..History::default() };
-            let policy = Policy { history, noise_is_blank: true, ..Policy::default() };
-            let verdict = verdict(&Evidence::gather(&image.0, Some(intent)).unwrap(), policy);
+            let verdict = verdict_after(&image, intent, true);
             let is_refused =
                 matches!(verdict, Verdict::Refuse(Refusal::Data(at)) if at >= 77 * MIB);
             assert!(is_refused, "{filesystem} {index}: {verdict:?}");

@@ -131,7 +131,8 @@ impl Pool {
         let stat = rustix::fs::statfs(dir).doing(format_args!("measure {}", dir.display()))?;
         let bytes = |blocks: u64| blocks * stat.f_frsize as u64;
         let (total, free) = (bytes(stat.f_blocks), bytes(stat.f_bavail));
-        // ext4 keeps 2% of its blocks, 4096 at most, even from root.
+        // ext4 keeps 2% of its blocks, 4096 at most, even from root. Its 2% is of a total that
+        // includes the metadata, which `f_blocks` leaves out, so this allows 2.5%.
         let free_for_root = match stat.f_type {
             libc::EXT4_SUPER_MAGIC => {
                 bytes(stat.f_bfree.saturating_sub((stat.f_blocks / 40).min(4096))).max(free)

@@ -1,15 +1,15 @@
 //! Mounting a sparse volume while its pool has little or no space left.
 
 use super::{Error, Volumes};
-use crate::pool::Entry;
+use crate::pool::{Entry, Space};
 use crate::{filesystem, mount};
 
 impl Volumes {
     /// Frees some of the pool's headroom if the mount may need it. Returns whether it may.
     pub(super) fn make_room_to_mount(&self, entry: Option<&Entry>) -> bool {
-        let sparse = entry.filter(|entry| !entry.record.preallocated);
-        let space = sparse.and_then(|_| self.pool.filesystem_space().ok());
-        let Some(space) = space.filter(|it| it.is_short()) else { return false };
+        let Some(space) = self.space_if_sparse(entry).filter(|it| it.is_short()) else {
+            return false;
+        };
         if let Err(error) = self.pool.release_headroom(&space) {
             tracing::warn!("{error}");
         }
@@ -25,12 +25,15 @@ impl Volumes {
                 | Error::Filesystem(ToolFailed { .. } | NeedsRepair { .. } | System(_))
                 | Error::System(_)
         );
-        let is_full = || self.pool.filesystem_space().is_ok_and(|it| it.is_full());
-        let is_sparse = entry.is_some_and(|entry| !entry.record.preallocated);
-        if !may_be_a_failed_write || !is_sparse || !is_full() {
+        if !may_be_a_failed_write || !self.space_if_sparse(entry).is_some_and(|it| it.is_full()) {
             return error;
         }
         tracing::warn!("while the pool is full: {error}");
         Error::PoolFull { headroom: self.pool.headroom() }
+    }
+
+    /// Only a sparse pool volume depends on the pool's free space.
+    fn space_if_sparse(&self, entry: Option<&Entry>) -> Option<Space> {
+        entry.filter(|it| !it.record.preallocated).and_then(|_| self.pool.filesystem_space().ok())
     }
 }

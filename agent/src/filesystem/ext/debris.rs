@@ -32,12 +32,13 @@ pub fn form(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> Option<For
         || unit.chunks(128).all(is_part_of_reserved_inode)
         || is_new_directory(body)
         || is_extent_node(body);
-    let forms = [
-        (is_distinctive, Form::Distinctive),
-        (is_bitmap(unit), Form::Bitmap),
-        (is_block_list(&blocks, max_block), Form::BlockList),
-    ];
-    forms.into_iter().find_map(|(fits, form)| fits.then_some(form))
+    if is_distinctive {
+        Some(Form::Distinctive)
+    } else if is_bitmap(unit) {
+        Some(Form::Bitmap)
+    } else {
+        is_block_list(&blocks, max_block).then_some(Form::BlockList)
+    }
 }
 
 fn short(bytes: &[u8], at: usize) -> usize {
