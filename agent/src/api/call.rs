@@ -11,14 +11,14 @@ use tonic::{Code, Request, Status};
 
 use super::peer::Caller;
 use super::{Api, status};
+use crate::backing::images::Progress;
 use crate::id::{Printable, VolumeId};
-use crate::pool::Progress;
+use crate::ops::queue::Job;
 use crate::threads::Threads;
-use crate::volume::queue::Job;
-use crate::volume::{Done, Error, Volumes};
+use crate::volume::{Error, Outcome, Volumes};
 use crate::{filesystem, mount};
 
-const LONGEST_WAIT_FOR_A_DISK: Duration = Duration::from_secs(60);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A disk that grows without announcing it is seen only by asking again.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -54,31 +54,31 @@ impl Call {
 }
 
 /// What an operation gives: how it went, and perhaps more.
-pub trait Outcome: Clone + Send + Sync + 'static {
-    fn done(&self) -> &Done;
+pub trait HasOutcome: Clone + Send + Sync + 'static {
+    fn done(&self) -> &Outcome;
 }
 
-impl Outcome for Done {
-    fn done(&self) -> &Done {
+impl HasOutcome for Outcome {
+    fn done(&self) -> &Outcome {
         self
     }
 }
 
-impl<T: Clone + Send + Sync + 'static> Outcome for (Done, T) {
-    fn done(&self) -> &Done {
+impl<T: Clone + Send + Sync + 'static> HasOutcome for (Outcome, T) {
+    fn done(&self) -> &Outcome {
         &self.0
     }
 }
 
 impl Api {
-    pub(super) async fn run<T: Outcome>(
+    pub(super) async fn run<T: HasOutcome>(
         &self,
         call: &Call,
         job: Job,
         work: impl Fn(&Volumes, &Progress) -> Result<T, Error> + Send + Sync + 'static,
     ) -> Result<T, Status> {
         let (work, began) = (Arc::new(work), Instant::now());
-        let longest = began + LONGEST_WAIT_FOR_A_DISK;
+        let longest = began + DEVICE_TIMEOUT;
         // Any device's event starts another attempt. The last needs time to end, or all that could be
         // said is that it is still running.
         let last_attempt = |due: Instant| began + deadline::less_margin(due - began);
@@ -100,7 +100,12 @@ impl Api {
                 let result =
                     orphan.map_err(Error::from).and_then(|()| work(&api.volumes, progress));
                 if !(waits && result.as_ref().is_err_and(Error::awaits_device)) {
-                    api.account(&named, counted.uid, started, result.as_ref().map(Outcome::done));
+                    api.account(
+                        &named,
+                        counted.uid,
+                        started,
+                        result.as_ref().map(HasOutcome::done),
+                    );
                 }
                 result.map_err(Arc::new)
             };
@@ -126,7 +131,7 @@ impl Api {
         result
     }
 
-    fn account(&self, job: &Job, uid: u32, started: Instant, result: Result<&Done, &Error>) {
+    fn account(&self, job: &Job, uid: u32, started: Instant, result: Result<&Outcome, &Error>) {
         let (operation, volume_id, took) = (job.operation, &job.id, started.elapsed());
         let milliseconds = took.as_millis() as u64;
         let code = match result {
@@ -158,7 +163,7 @@ impl Api {
 
     /// Runs something that only reads, but may block. Few run at once, since a caller that gives up
     /// leaves its thread behind.
-    pub(super) async fn aside<T: Send + 'static>(
+    pub(super) async fn read_off_thread<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> Result<T, Status> {

@@ -15,11 +15,11 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 
 use self::peer::Gate;
-use crate::config::Config;
+use crate::daemon::config::Config;
 use crate::metrics::Metrics;
 use crate::volume::Volumes;
 
-const LARGEST_REQUEST: usize = 64 << 10;
+const MAX_REQUEST_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 pub struct Api {
@@ -32,7 +32,7 @@ impl Api {
     pub async fn serve(self, listener: UnixListener) -> Result<(), tonic::transport::Error> {
         let gate = Arc::new(Gate::new(&self.config.allowed_uids));
         let connections = gate.accept(listener);
-        let server = AgentServer::new(self).max_decoding_message_size(LARGEST_REQUEST);
+        let server = AgentServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES);
         // The interceptor runs before a request's body is read.
         let server = InterceptedService::new(server, move |request| gate.admit(request));
         Server::builder()

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use blockagent_proto::v1 as api;
 
-use crate::device::{DiskKind, Instance, Listing, Node};
-use crate::doctor::{Check, Finding};
+use crate::backing::images::{Entry, ObjectName, Purpose};
+use crate::device::{DeviceInstance, DeviceNode, DiskKind, Listing};
+use crate::doctor::{Check, Severity};
 use crate::filesystem::{Filesystem, Usage};
 use crate::id::{Kind, VolumeId};
-use crate::pool::{Entry, ObjectName, Purpose};
-use crate::volume::queue::Running;
+use crate::ops::queue::Running;
 use crate::volume::{Problem, Report, Staged};
 
 pub fn volume(report: &Report) -> api::Volume {
@@ -48,10 +48,10 @@ pub fn snapshot(report: &Report) -> api::Snapshot {
 
 /// `None` for a disk that has left.
 pub fn device(listing: Listing, staged: &[Staged]) -> Option<api::Device> {
-    let node = listing.instance.as_ref().map(Instance::last_seen);
+    let node = listing.instance.as_ref().map(DeviceInstance::last_seen);
     let node = node.as_ref();
     let is_staged =
-        |node: &Node| staged.iter().any(|it| it.disk == node.number && it.node().is_some());
+        |node: &DeviceNode| staged.iter().any(|it| it.disk == node.number && it.node().is_some());
     let kind = match listing.identity.kind {
         DiskKind::Ebs => api::DeviceKind::Ebs,
         DiskKind::InstanceStore => api::DeviceKind::InstanceStore,
@@ -63,15 +63,15 @@ pub fn device(listing: Listing, staged: &[Staged]) -> Option<api::Device> {
     let device = api::Device {
         id: text(listing.id.as_ref()),
         kind: kind.into(),
-        path: node.map(Node::to_string).unwrap_or_default(),
-        size_bytes: node.map_or(0, Node::size),
+        path: node.map(DeviceNode::to_string).unwrap_or_default(),
+        size_bytes: node.map_or(0, DeviceNode::size),
         model: listing.identity.model,
         serial: listing.identity.serial,
         attach_name: listing.attach_name.unwrap_or_default(),
         linked: listing.linked,
         ineligible: listing.ineligible.unwrap_or_default(),
         staged: node.is_some_and(is_staged),
-        read_only: node.is_some_and(Node::is_read_only),
+        read_only: node.is_some_and(DeviceNode::is_read_only),
         partitions: node
             .iter()
             .flat_map(|it| it.partitions())
@@ -83,10 +83,10 @@ pub fn device(listing: Listing, staged: &[Staged]) -> Option<api::Device> {
 }
 
 pub fn check(check: Check) -> api::Check {
-    let severity = match check.finding {
-        Finding::Passed => api::Severity::Unspecified,
-        Finding::Warning => api::Severity::Warning,
-        Finding::Error | Finding::Fatal => api::Severity::Error,
+    let severity = match check.severity {
+        Severity::Passed => api::Severity::Unspecified,
+        Severity::Warning => api::Severity::Warning,
+        Severity::Error | Severity::Fatal => api::Severity::Error,
     };
     api::Check {
         name: check.name,
@@ -94,7 +94,7 @@ pub fn check(check: Check) -> api::Check {
         message: check.message,
         fix: check.fix,
         affects: kind(check.affects),
-        fatal: check.finding == Finding::Fatal,
+        fatal: check.severity == Severity::Fatal,
     }
 }
 
@@ -171,7 +171,7 @@ fn staging(staged: &Staged, report: &Report) -> api::Staging {
         path: staged.path.as_deref().map(path).unwrap_or_default(),
         device: path(&staged.device_path()),
         read_only: staged.read_only,
-        direct_io: report.reading.as_ref().is_some_and(|it| it.direct_io),
+        direct_io: report.stats.as_ref().is_some_and(|it| it.direct_io),
         publications: publications.collect(),
         usage: report.usage.map(usage),
         partition: staged.partition,

@@ -6,15 +6,15 @@ use blockagent_proto::v1 as api;
 use tonic::Status;
 
 use super::status;
+use crate::backing::images::{ObjectName, Purpose};
 use crate::filesystem::{Filesystem, FormatOptions};
 use crate::id::{Kind, VolumeId};
 use crate::mount::MountOptions;
-use crate::pool::{ObjectName, Purpose};
+use crate::ops::request::{Create, Expand, Mount, Publish, SizeRange, Stage};
 use crate::volume::Error;
-use crate::volume::request::{Create, Expand, Mount, Publish, SizeRange, Stage};
 
-const LONGEST_ID: usize = 128;
-const LONGEST_OBJECT_NAME: usize = 253;
+const MAX_ID_BYTES: usize = 128;
+const MAX_OBJECT_NAME_BYTES: usize = 253;
 
 fn invalid(field: &str, problem: impl std::fmt::Display) -> Status {
     Status::invalid_argument(format!("{field} {problem}."))
@@ -23,8 +23,8 @@ fn invalid(field: &str, problem: impl std::fmt::Display) -> Status {
 pub fn text(field: &str, text: &str) -> Result<String, Status> {
     match text.len() {
         0 => Err(invalid(field, "is empty. Give one")),
-        1..=LONGEST_ID => Ok(text.into()),
-        len => Err(invalid(field, format_args!("has {len} bytes. Shorten it to {LONGEST_ID}"))),
+        1..=MAX_ID_BYTES => Ok(text.into()),
+        len => Err(invalid(field, format_args!("has {len} bytes. Shorten it to {MAX_ID_BYTES}"))),
     }
 }
 
@@ -123,7 +123,7 @@ pub fn expand(request: &api::ExpandVolumeRequest) -> Result<Expand, Status> {
         offline_only: request.offline_only,
         device_only: request.device_only,
         retry: request.retry,
-        node: Some(request.node.escape_debug().take(LONGEST_OBJECT_NAME).collect())
+        node: Some(request.node.escape_debug().take(MAX_OBJECT_NAME_BYTES).collect())
             .filter(|_| !request.node.is_empty()),
     })
 }
@@ -228,10 +228,10 @@ fn object_name(
     object: Option<&api::ObjectName>,
 ) -> Result<Option<ObjectName>, Status> {
     let Some(api::ObjectName { namespace, name }) = object.cloned() else { return Ok(None) };
-    if namespace.len().max(name.len()) > LONGEST_OBJECT_NAME {
+    if namespace.len().max(name.len()) > MAX_OBJECT_NAME_BYTES {
         return Err(invalid(
             field,
-            format_args!("has a name of over {LONGEST_OBJECT_NAME} bytes. Shorten it"),
+            format_args!("has a name of over {MAX_OBJECT_NAME_BYTES} bytes. Shorten it"),
         ));
     }
     Ok(Some(ObjectName { namespace, name }))

@@ -10,8 +10,8 @@ use super::call::Call;
 use super::{Api, reply, request, status};
 use crate::doctor;
 use crate::id::{Kind, VolumeId};
-use crate::volume::queue::Job;
-use crate::volume::{Done, Report};
+use crate::ops::queue::Job;
+use crate::volume::{Outcome, Report};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -24,7 +24,7 @@ impl Agent for Api {
         let (call, request) = Call::open(request)?;
         let want = request::stage(&request)?;
         let job = call.job("stage", &want.id);
-        let Done { changed, formatted, warnings } =
+        let Outcome { changed, formatted, warnings } =
             self.run(&call, job, move |it, _| it.stage(&want)).await?;
         Ok(StageVolumeResponse { changed, formatted, warnings }.into())
     }
@@ -47,7 +47,7 @@ impl Agent for Api {
         let (call, request) = Call::open(request)?;
         let want = request::publish(&request)?;
         let job = call.job("publish", &want.stage.id);
-        let Done { changed, warnings, .. } =
+        let Outcome { changed, warnings, .. } =
             self.run(&call, job, move |it, _| it.publish(&want)).await?;
         Ok(PublishVolumeResponse { changed, warnings }.into())
     }
@@ -191,7 +191,7 @@ impl Agent for Api {
         };
         let mut ids = pool.ids(Kind::Snapshot);
         ids.retain(|id| {
-            let source = || pool.remembered(id).and_then(|entry| entry.record.source);
+            let source = || pool.cached(id).and_then(|entry| entry.record.source);
             passes(&request.snapshot_id, Some(id))
                 && passes(&request.source_volume_id, source().as_ref())
         });
@@ -205,7 +205,7 @@ impl Agent for Api {
         request: Request<ListDevicesRequest>,
     ) -> Reply<ListDevicesResponse> {
         let _call = Call::open(request)?;
-        Ok(ListDevicesResponse { devices: self.aside(Self::devices).await? }.into())
+        Ok(ListDevicesResponse { devices: self.read_off_thread(Self::devices).await? }.into())
     }
 
     type WatchDevicesStream = ReceiverStream<Result<WatchDevicesResponse, Status>>;
@@ -219,7 +219,7 @@ impl Agent for Api {
         let (api, mut changes) = (self.clone(), self.volumes.inventory.changes());
         tokio::spawn(async move {
             let (_call, mut last) = (call, None);
-            while let Ok(devices) = api.aside(Self::devices).await {
+            while let Ok(devices) = api.read_off_thread(Self::devices).await {
                 if last.replace(devices.clone()).as_ref() != Some(&devices) {
                     drop(send.send(Ok(WatchDevicesResponse { devices })).await);
                 }
@@ -237,8 +237,9 @@ impl Agent for Api {
         request: Request<GetNodeStatusRequest>,
     ) -> Reply<GetNodeStatusResponse> {
         let (_call, request) = Call::open(request)?;
-        let of_node =
-            self.aside(move |api| doctor::examine(&api.config, &api.volumes, request.recheck));
+        let of_node = self.read_off_thread(move |api| {
+            doctor::examine(&api.config, &api.volumes, request.recheck)
+        });
         let checks = [of_node.await?, doctor::examine_pool(&self.config, &self.volumes).await];
         let response = GetNodeStatusResponse {
             checks: checks.into_iter().flatten().map(reply::check).collect(),
@@ -326,7 +327,7 @@ impl Agent for Api {
     async fn accept_pool(&self, request: Request<AcceptPoolRequest>) -> Reply<AcceptPoolResponse> {
         let (call, AcceptPoolRequest { dry_run }) = Call::open(request)?;
         call.require_root()?;
-        let found = self.aside(move |api| api.volumes.pool.accept(dry_run)).await?;
+        let found = self.read_off_thread(move |api| api.volumes.pool.accept(dry_run)).await?;
         let found = found.map_err(|error| status::of_pool(&error))?;
         let changed = !dry_run && !found.is_empty();
         if changed {

@@ -5,11 +5,13 @@
 
 use tonic::{Code, Status};
 
+use crate::backing::images;
 use crate::id::{Printable, VolumeId};
 use crate::mount::PathError;
+use crate::ops::queue;
 use crate::sys::Failure;
-use crate::volume::{Error, queue};
-use crate::{device, filesystem, mount, pool, store, tool};
+use crate::volume::Error;
+use crate::{device, filesystem, mount, store, tool};
 
 pub fn of(id: &VolumeId, error: &Error) -> Status {
     about(id, code(error), error)
@@ -24,7 +26,7 @@ pub fn of_queue(id: &VolumeId, error: &queue::Error) -> Status {
     about(id, code, error)
 }
 
-pub fn of_pool(error: &pool::Error) -> Status {
+pub fn of_pool(error: &images::Error) -> Status {
     Status::new(pool_code(error), format!("{}.", Printable(&error.to_string())))
 }
 
@@ -96,7 +98,7 @@ fn filesystem_code(error: &filesystem::Error) -> Code {
         | DidNotGrow(..) => Code::FailedPrecondition,
         TooSmall { .. } => Code::OutOfRange,
         BadOption(..) => Code::InvalidArgument,
-        Claimed { .. } => Code::Unavailable,
+        Busy { .. } => Code::Unavailable,
         ToolFailed { .. } => Code::Internal,
         Tool(error) => tool_code(error),
         System(failure) => system_code(failure),
@@ -118,15 +120,15 @@ fn mount_code(error: &mount::Error) -> Code {
     match error {
         Path(PathError::System(failure)) | System(failure) => system_code(failure),
         Path(_) | Option(_) => Code::InvalidArgument,
-        NotEmpty { .. } | WrongShape { .. } | Occupied { .. } | NoDriver(_) | Refused { .. } => {
+        NotEmpty { .. } | WrongType { .. } | Occupied { .. } | NoDriver(_) | Refused { .. } => {
             Code::FailedPrecondition
         }
         Moved { .. } | Busy { .. } => Code::Unavailable,
     }
 }
 
-fn pool_code(error: &pool::Error) -> Code {
-    use pool::Error::*;
+fn pool_code(error: &images::Error) -> Code {
+    use images::Error::*;
     match error {
         NoRoom { .. } | Full | TooMany | ReadOnly => Code::ResourceExhausted,
         TooLarge(_) => Code::OutOfRange,
@@ -135,7 +137,8 @@ fn pool_code(error: &pool::Error) -> Code {
         | RecordMissing(_)
         | AttachedByOthers { .. }
         | OpenForWriting { .. } => Code::FailedPrecondition,
-        Unavailable { .. } | StillInUse(_) | Stopped | Device(_) => Code::Unavailable,
+        Loop(device::loops::Error::System(failure)) => system_code(failure),
+        Unavailable { .. } | Stopped | Loop(_) => Code::Unavailable,
         Record(error) => record_code(error),
         System(failure) => system_code(failure),
     }

@@ -5,20 +5,20 @@ use std::io;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 
-use super::{DeviceNumber, Error, Node};
+use super::{DeviceNode, DeviceNumber, Error};
 use crate::sys::{self, Doing, Failure, direct};
 
 pub struct BlockDevice {
-    pub node: Node,
+    pub node: DeviceNode,
     /// Read-only, because udevd probes a device again whenever a writer closes it.
     pub file: File,
     /// What advice should call it. A loop device of ours may be another volume's by the time that
     /// the advice is followed, so there this is the image.
-    pub lasting_name: PathBuf,
+    pub stable_path: PathBuf,
 }
 
 impl BlockDevice {
-    pub fn open(node: &Node) -> Result<Self, Error> {
+    pub fn open(node: &DeviceNode) -> Result<Self, Error> {
         let file = match File::open(node.path()) {
             Err(error) if is_gone(&error) => return Err(Error::Vanished(node.clone())),
             opened => opened.doing(format_args!("open {node}"))?,
@@ -27,14 +27,14 @@ impl BlockDevice {
         if !stat.file_type().is_block_device() || DeviceNumber::from(stat.rdev()) != node.number {
             return Err(Error::Vanished(node.clone()));
         }
-        Ok(Self { node: node.clone(), file, lasting_name: node.path() })
+        Ok(Self { node: node.clone(), file, stable_path: node.path() })
     }
 
     /// Whether nothing has the device or any partition of it mounted, mapped or otherwise claimed.
     /// Waits out a passing claim.
-    pub fn is_unclaimed(&self) -> Result<bool, Failure> {
+    pub fn can_open_exclusively(&self) -> Result<bool, Failure> {
         let claim = || direct::reopen(&self.file, false, libc::O_EXCL).map(drop);
-        match sys::forks::claim_and_let_go(claim) {
+        match sys::forks::open_exclusively(claim) {
             Err(error) if sys::is_busy(&error) => Ok(false),
             claimed => claimed.map(|()| true).doing(format_args!("open {} exclusively", self.node)),
         }
@@ -56,7 +56,7 @@ impl BlockDevice {
 
     /// Keeps udevd from probing the disk until the guard drops. Give it the whole disk. This is a
     /// courtesy, so a udevd that is stalled while holding the lock delays it but cannot prevent it.
-    pub fn keep_udev_away(&self) -> UdevLock<'_> {
+    pub fn lock_against_udev(&self) -> UdevLock<'_> {
         let lock = || self.file.try_lock().map_err(|_| io::ErrorKind::ResourceBusy.into());
         if sys::while_busy(lock).is_err() {
             tracing::warn!("going on without the lock on {}, which another process has", self.node);

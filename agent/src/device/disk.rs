@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, OnceLock};
 
-use super::{BlockDevice, Error, Ineligible, Instance, Node, node};
+use super::{BlockDevice, DeviceInstance, DeviceNode, Error, Ineligible, node};
 use crate::id::VolumeId;
 use crate::sys::Failure;
 
@@ -33,8 +33,8 @@ pub struct Identity {
 
 #[derive(Clone, Debug)]
 pub struct Disk {
-    pub node: Node,
-    pub instance: Instance,
+    pub node: DeviceNode,
+    pub instance: DeviceInstance,
     pub identity: Identity,
     /// Filled in when the controller answers, which a sick one may never do.
     pub attach_name: Arc<OnceLock<String>>,
@@ -42,7 +42,7 @@ pub struct Disk {
 
 impl Disk {
     /// `None` if the disk has left, even while it was being read.
-    pub(super) fn read(instance: &Instance) -> Option<Result<Self, Ineligible>> {
+    pub(super) fn read(instance: &DeviceInstance) -> Option<Result<Self, Ineligible>> {
         let identity = read_identity(&instance.last_seen());
         // The kernel takes a disk's number away before the disk's own attributes, so asking last
         // tells one that is leaving from one that is sick.
@@ -74,7 +74,7 @@ impl Disk {
     }
 }
 
-impl Node {
+impl DeviceNode {
     /// Asks the kernel to read the disk's size again, since not every device announces growth. The
     /// answer comes later, as a uevent.
     pub fn rescan(&self) -> Result<(), Failure> {
@@ -89,7 +89,7 @@ impl Node {
     }
 }
 
-fn read_identity(node: &Node) -> io::Result<Identity> {
+fn read_identity(node: &DeviceNode) -> io::Result<Identity> {
     let optional = |attribute| node.text(attribute).map(Option::unwrap_or_default);
     let required =
         |attribute| node.text(attribute)?.ok_or(io::Error::from(io::ErrorKind::NotFound));
@@ -146,7 +146,7 @@ mod tests {
     fn a_disk_that_has_left_is_absent_rather_than_unreadable() {
         for name in ["nvme0n1", "vdb", "sda"] {
             // No driver has the highest number.
-            let gone = Node { name: name.into(), number: "4095:1048575".parse().unwrap() };
+            let gone = DeviceNode { name: name.into(), number: "4095:1048575".parse().unwrap() };
             assert!(Disk::read(&gone.instance()).is_none(), "{name}");
         }
     }

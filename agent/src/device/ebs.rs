@@ -3,11 +3,11 @@
 use std::io;
 
 use super::disk::EBS_MODEL;
-use super::{BlockDevice, Instance, Node};
+use super::{BlockDevice, DeviceInstance, DeviceNode};
 use crate::sys::nvme::ebs_statistics;
 
 const MAGIC: u32 = 0x3C23_B510;
-const MOST_BINS: u64 = 64;
+const MAX_BINS: u64 = 64;
 const BIN_BYTES: usize = 24;
 
 /// Since the volume was attached. Times are in microseconds.
@@ -31,7 +31,7 @@ pub struct Direction {
     pub bins: Vec<(u64, u32)>,
 }
 
-impl Node {
+impl DeviceNode {
     /// Of a whole disk.
     pub fn is_ebs(&self) -> bool {
         self.text("device/model").is_ok_and(|model| model.as_deref() == Some(EBS_MODEL))
@@ -40,7 +40,7 @@ impl Node {
 
 impl Statistics {
     /// Asks the device, which may never answer.
-    pub fn read(device: &Instance) -> io::Result<Self> {
+    pub fn read(device: &DeviceInstance) -> io::Result<Self> {
         let present = || device.node().ok_or(io::Error::other("the disk is gone"));
         let disk = BlockDevice::open(&present()?.whole()).map_err(io::Error::other)?;
         // Another disk may have taken its number just before the open.
@@ -55,7 +55,7 @@ impl Statistics {
         }
         let word = |offset| field(page, offset).map(u64::from_le_bytes);
         let direction = |counters: usize, histogram: usize| {
-            let used = word(histogram).filter(|&used| used <= MOST_BINS)? as usize;
+            let used = word(histogram).filter(|&used| used <= MAX_BINS)? as usize;
             let bin = |index| {
                 let at = histogram + 8 + index * BIN_BYTES;
                 Some((word(at + 8)?, u32::from_le_bytes(field(page, at + 16)?)))

@@ -10,18 +10,18 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::watch;
 
 use super::disk::{Identity, plain};
-use super::watcher::{self, Watcher};
-use super::{Disk, DiskKind, Error, Ineligible, Instance, Node, node, nvme};
+use super::watcher::Watcher;
+use super::{DeviceInstance, DeviceNode, Disk, DiskKind, Error, Ineligible, node, nvme};
 use crate::id::{Kind, VolumeId};
-use crate::sys::{Doing, Failure, found};
-use crate::{config, lock};
+use crate::lock;
+use crate::sys::{Doing, Failure, if_exists};
 
-pub(super) const BY_ID: &str = "/dev/disk/by-id";
+const BY_ID: &str = "/dev/disk/by-id";
 
-type Scanned = (Instance, Result<Disk, Ineligible>);
+type Scanned = (DeviceInstance, Result<Disk, Ineligible>);
 
 pub struct Inventory {
-    pub link_dir: PathBuf,
+    link_dir: PathBuf,
     allow: Vec<String>,
     hardware: Mutex<Arc<[Scanned]>>,
     changes: watch::Sender<()>,
@@ -32,7 +32,7 @@ pub struct Inventory {
 pub struct Listing {
     pub id: Option<VolumeId>,
     /// `None` for a link that leads nowhere. The disk may have left since the last scan.
-    pub instance: Option<Instance>,
+    pub instance: Option<DeviceInstance>,
     pub identity: Identity,
     pub attach_name: Option<String>,
     pub linked: bool,
@@ -41,15 +41,22 @@ pub struct Listing {
 
 impl Inventory {
     /// Scans the disks, and keeps watching them.
-    pub fn start(config: &config::Devices) -> Result<Arc<Self>, Failure> {
+    pub fn start(link_dir: &Path, allow: &[String]) -> Result<Arc<Self>, Failure> {
         let inventory = Arc::new(Self {
-            link_dir: config.link_dir.clone(),
-            allow: config.allow.clone(),
+            link_dir: link_dir.into(),
+            allow: allow.into(),
             hardware: Mutex::default(),
             changes: watch::Sender::new(()),
             watcher: Watcher::default(),
         });
-        watcher::start(&inventory).doing("start the device watcher")?;
+        // Without the folder there are no links, which is no reason not to start.
+        drop(fs::create_dir_all(link_dir));
+        let watched = Arc::clone(&inventory);
+        let rescan = move || {
+            watched.rescan().inspect_err(|error| tracing::error!("{error}")).unwrap_or(false)
+        };
+        let started = inventory.watcher.start(vec![link_dir.into(), BY_ID.into()], rescan);
+        started.doing("start the device watcher")?;
         Ok(inventory)
     }
 
@@ -86,7 +93,7 @@ impl Inventory {
     }
 
     /// Whether `whole` is an eligible disk with this id, even if another has the id too.
-    pub fn has_id(&self, whole: &Node, id: &VolumeId) -> bool {
+    pub fn has_id(&self, whole: &DeviceNode, id: &VolumeId) -> bool {
         let by_identity = |disk: Disk| disk.identity.id.as_ref() == Some(id) && self.allows(&disk);
         self.follow_link(id).is_ok_and(|linked| linked.is_some_and(|disk| disk.node == *whole))
             || self.disk_at(whole).and_then(Result::ok).is_some_and(by_identity)
@@ -135,16 +142,16 @@ impl Inventory {
 
     /// Reads the list of disks again, and returns whether it could identify every one. Only the
     /// watcher's thread calls this.
-    pub(super) fn rescan(&self) -> Result<bool, Failure> {
+    fn rescan(&self) -> Result<bool, Failure> {
         let is_virtual = |name: &str| {
             ["loop", "ram", "zram", "dm-", "md", "sr"].iter().any(|start| name.starts_with(start))
         };
-        let mut nodes = Node::all(|name| !is_virtual(name))?;
+        let mut nodes = DeviceNode::all(|name| !is_virtual(name))?;
         // The paths of a multipath NVMe namespace are hidden behind the one device that is used.
         nodes.retain(|node| node.value("hidden") != Some(1));
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
 
-        let scan = |node: &Node| {
+        let scan = |node: &DeviceNode| {
             let instance = node.instance();
             let disk = self.known(&instance).map(Ok).or_else(|| self.meet(&instance))?;
             Some((instance, disk))
@@ -157,7 +164,7 @@ impl Inventory {
         Ok(identified == nodes.len())
     }
 
-    fn meet(&self, instance: &Instance) -> Option<Result<Disk, Ineligible>> {
+    fn meet(&self, instance: &DeviceInstance) -> Option<Result<Disk, Ineligible>> {
         Some(Disk::read(instance)?.inspect(|disk| {
             if let Some(id) = &disk.identity.id {
                 tracing::info!(volume_id = %id, "found {}", disk.node);
@@ -173,14 +180,14 @@ impl Inventory {
         lock(&self.hardware).clone()
     }
 
-    fn known(&self, instance: &Instance) -> Option<Disk> {
+    fn known(&self, instance: &DeviceInstance) -> Option<Disk> {
         let scanned = self.scanned();
         let (_, disk) = scanned.iter().find(|(known, _)| known == instance)?;
         disk.as_ref().ok().cloned()
     }
 
     /// `None` if it has left.
-    fn disk_at(&self, node: &Node) -> Option<Result<Disk, Ineligible>> {
+    fn disk_at(&self, node: &DeviceNode) -> Option<Result<Disk, Ineligible>> {
         let instance = node.instance();
         self.known(&instance).map(Ok).or_else(|| Disk::read(&instance))
     }
@@ -198,7 +205,7 @@ impl Inventory {
         let link = self.link_dir.join(id.as_str());
         let bad =
             |problem: &str| Ineligible::BadLink { link: link.clone(), problem: problem.into() };
-        let examine = |stat| found(stat).doing(format_args!("follow {}", link.display()));
+        let examine = |stat| if_exists(stat).doing(format_args!("follow {}", link.display()));
 
         let Some(entry) = examine(fs::symlink_metadata(&link))? else { return Ok(None) };
         if !entry.is_symlink() || entry.uid() != 0 {
@@ -211,7 +218,7 @@ impl Inventory {
         if !target.file_type().is_block_device() {
             return Err(bad("does not lead to a block device").into());
         }
-        let present = Node::numbered(target.rdev().into()).filter(|node| node.size() > 0);
+        let present = DeviceNode::numbered(target.rdev().into()).filter(|node| node.size() > 0);
         let Some(node) = present else { return Ok(None) };
         if node.partition_number() != 0 {
             return Err(bad(&format!("leads to the partition {node}")).into());

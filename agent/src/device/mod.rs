@@ -4,9 +4,10 @@ mod block;
 mod disk;
 pub mod ebs;
 mod inventory;
+pub mod loops;
 mod node;
 mod nvme;
-mod reading;
+mod stats;
 mod watcher;
 
 use std::path::PathBuf;
@@ -14,8 +15,8 @@ use std::path::PathBuf;
 pub use block::BlockDevice;
 pub use disk::{Disk, DiskKind};
 pub use inventory::{Inventory, Listing};
-pub use node::{DeviceNumber, Instance, Node};
-pub use reading::Reading;
+pub use node::{DeviceInstance, DeviceNode, DeviceNumber};
+pub use stats::DeviceStats;
 
 use crate::sys::Failure;
 
@@ -28,9 +29,9 @@ pub enum Error {
     )]
     Absent { link_dir: PathBuf, unreadable: Option<Ineligible> },
     #[error("{disk} has no partition {partition}. Name one that it has, or 0 for the whole disk")]
-    NoPartition { disk: Node, partition: u32 },
+    NoPartition { disk: DeviceNode, partition: u32 },
     #[error("{0} went away")]
-    Vanished(Node),
+    Vanished(DeviceNode),
     #[error("{0}")]
     Ineligible(#[from] Ineligible),
     #[error(transparent)]
@@ -39,7 +40,7 @@ pub enum Error {
 
 impl Error {
     /// Whether a uevent or a new link could put it right.
-    pub fn is_absence(&self) -> bool {
+    pub fn is_absent(&self) -> bool {
         matches!(self, Self::Absent { .. } | Self::NoPartition { .. } | Self::Vanished(_))
     }
 }
@@ -48,16 +49,16 @@ impl Error {
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Ineligible {
     #[error("the id is ambiguous: {0} and {1} both have it. Detach one, or remove the wrong link")]
-    Ambiguous(Node, Node),
+    Ambiguous(DeviceNode, DeviceNode),
     #[error(
         "{0} is not eligible: it is not an EBS volume, and is neither linked nor allowed. Add its \
          id to devices.allow in the agent's config"
     )]
-    NotAllowed(Node),
+    NotAllowed(DeviceNode),
     #[error("{0} has no serial number or WWID. Link it in devices.link_dir to give it an id")]
-    Anonymous(Node),
+    Anonymous(DeviceNode),
     #[error("the identity of {0} cannot be read ({1}). Check the kernel's log")]
-    Unreadable(Node, String),
+    Unreadable(DeviceNode, String),
     #[error("the link {link} {problem}. Make it again as root, leading to a whole disk")]
     BadLink { link: PathBuf, problem: String },
 }

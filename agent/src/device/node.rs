@@ -7,7 +7,7 @@ use std::{fmt, fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::sys::{self, Doing, Failure, found};
+use crate::sys::{self, Doing, Failure, if_exists};
 
 /// sysfs counts in these, whatever the device's own sector size.
 pub(super) const SYSFS_SECTOR: u64 = 512;
@@ -41,33 +41,33 @@ impl fmt::Display for DeviceNumber {
 
 /// One attachment of a device. Names and numbers are reused, but the sequence number never is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Instance {
+pub struct DeviceInstance {
     pub name: String,
     pub number: DeviceNumber,
     /// `None` for a device that had gone when it was asked.
     pub sequence: Option<u64>,
 }
 
-impl Instance {
+impl DeviceInstance {
     /// Its name and number, which may be another device's by now.
-    pub fn last_seen(&self) -> Node {
-        Node { name: self.name.clone(), number: self.number }
+    pub fn last_seen(&self) -> DeviceNode {
+        DeviceNode { name: self.name.clone(), number: self.number }
     }
 
     /// The device, unless it has gone or another has taken its number.
-    pub fn node(&self) -> Option<Node> {
-        Node::numbered(self.number).filter(|node| node.instance() == *self)
+    pub fn node(&self) -> Option<DeviceNode> {
+        DeviceNode::numbered(self.number).filter(|node| node.instance() == *self)
     }
 }
 
 /// A whole disk or a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Node {
+pub struct DeviceNode {
     pub name: String,
     pub number: DeviceNumber,
 }
 
-impl Node {
+impl DeviceNode {
     pub fn named(name: &str) -> Option<Self> {
         let number = sys::read_attribute(format!("/sys/class/block/{name}/dev")).ok()?;
         Some(Self { name: name.to_owned(), number: number.parse().ok()? })
@@ -95,7 +95,7 @@ impl Node {
 
     /// An attribute without its padding; `None` if the device has no such attribute.
     pub fn text(&self, attribute: &str) -> io::Result<Option<String>> {
-        found(sys::read_attribute(format!("/sys/dev/block/{}/{attribute}", self.number)))
+        if_exists(sys::read_attribute(format!("/sys/dev/block/{}/{attribute}", self.number)))
     }
 
     pub fn value(&self, attribute: &str) -> Option<u64> {
@@ -116,13 +116,13 @@ impl Node {
         self.value("ro") == Some(1)
     }
 
-    pub fn instance(&self) -> Instance {
+    pub fn instance(&self) -> DeviceInstance {
         // Linux 5.14 has no diskseq. But sysfs gives each folder a new inode number, and makes a
         // disk's folder when it is plugged, and a loop device's `loop` when it is attached.
         let inode = |folder| Some(fs::metadata(self.sysfs().join(folder)).ok()?.ino());
         let sequence = (self.value("diskseq").or_else(|| self.value("../diskseq")))
             .or_else(|| ["loop", "../loop", "."].into_iter().find_map(inode));
-        Instance { name: self.name.clone(), number: self.number, sequence }
+        DeviceInstance { name: self.name.clone(), number: self.number, sequence }
     }
 
     /// Zero for a whole disk.
@@ -160,7 +160,7 @@ impl Node {
     }
 
     /// Sectors written or discarded so far. `None` if a write is under way, or none are counted.
-    pub fn settled_writes(&self) -> Option<u64> {
+    pub fn sectors_written_if_idle(&self) -> Option<u64> {
         // In this order, a write that ends between the two reads is still seen by one of them.
         let in_flight = self.text("inflight").ok()??;
         let settled = in_flight.split_whitespace().nth(1) == Some("0");
@@ -170,7 +170,7 @@ impl Node {
     }
 }
 
-impl fmt::Display for Node {
+impl fmt::Display for DeviceNode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path().display().fmt(f)
     }

@@ -15,7 +15,7 @@ use rustix::thread::CapabilitySet;
 
 pub use storage::examine_pool;
 
-use crate::config::Config;
+use crate::daemon::config::Config;
 use crate::filesystem::Filesystem;
 use crate::id::Kind;
 use crate::latency::Tracer;
@@ -25,7 +25,7 @@ use crate::tool::Tool;
 use crate::volume::Volumes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finding {
+pub enum Severity {
     Passed,
     /// Works, but needs attention.
     Warning,
@@ -38,7 +38,7 @@ pub enum Finding {
 #[derive(Clone, Debug)]
 pub struct Check {
     pub name: String,
-    pub finding: Finding,
+    pub severity: Severity,
     pub message: String,
     pub fix: String,
     /// `None` for every kind of volume.
@@ -47,16 +47,22 @@ pub struct Check {
 
 impl Check {
     pub fn passed(name: impl Into<String>, message: impl Into<String>) -> Self {
-        Self::failed(name, Finding::Passed, message, "")
+        Self::failed(name, Severity::Passed, message, "")
     }
 
     pub fn failed(
         name: impl Into<String>,
-        finding: Finding,
+        severity: Severity,
         message: impl Into<String>,
         fix: impl Into<String>,
     ) -> Self {
-        Self { name: name.into(), finding, message: message.into(), fix: fix.into(), affects: None }
+        Self {
+            name: name.into(),
+            severity,
+            message: message.into(),
+            fix: fix.into(),
+            affects: None,
+        }
     }
 }
 
@@ -80,11 +86,11 @@ pub fn examine(config: &Config, volumes: &Volumes, run_tools: bool) -> Vec<Check
 }
 
 pub fn log(checks: &[Check]) {
-    for Check { name, finding, message, fix, .. } in checks {
-        match finding {
-            Finding::Passed => tracing::info!("{name}: {message}"),
-            Finding::Warning => tracing::warn!("{name}: {message}. {fix}"),
-            Finding::Error | Finding::Fatal => tracing::error!("{name}: {message}. {fix}"),
+    for Check { name, severity, message, fix, .. } in checks {
+        match severity {
+            Severity::Passed => tracing::info!("{name}: {message}"),
+            Severity::Warning => tracing::warn!("{name}: {message}. {fix}"),
+            Severity::Error | Severity::Fatal => tracing::error!("{name}: {message}. {fix}"),
         }
     }
 }
@@ -96,7 +102,7 @@ fn kernel() -> Check {
         true => Check::passed("kernel", format!("Linux {release}")),
         false => Check::failed(
             "kernel",
-            Finding::Fatal,
+            Severity::Fatal,
             format!("Linux {release} is too old"),
             "Upgrade to 5.14 or later",
         ),
@@ -114,22 +120,22 @@ fn system_calls() -> Check {
         Some((name, errno)) => {
             let fix =
                 "Run the agent as root, outside any container or filter that forbids the call";
-            Check::failed("system calls", Finding::Fatal, format!("{name} fails: {errno}"), fix)
+            Check::failed("system calls", Severity::Fatal, format!("{name} fails: {errno}"), fix)
         }
     }
 }
 
 fn capabilities() -> [Check; 2] {
     let needs = [
-        ("CAP_SYS_ADMIN", CapabilitySet::SYS_ADMIN, Finding::Fatal, "nothing can be mounted"),
+        ("CAP_SYS_ADMIN", CapabilitySet::SYS_ADMIN, Severity::Fatal, "nothing can be mounted"),
         (
             "CAP_SYS_RESOURCE",
             CapabilitySet::SYS_RESOURCE,
-            Finding::Warning,
+            Severity::Warning,
             "ext4 and ext3 grow only offline",
         ),
     ];
-    needs.map(|(capability, bit, finding, consequence)| {
+    needs.map(|(capability, bit, severity, consequence)| {
         let name = format!("capability {capability}");
         match has_capability(bit) {
             true => Check::passed(name, "present"),
@@ -137,7 +143,7 @@ fn capabilities() -> [Check; 2] {
                 let fix = format!(
                     "Run the agent as root, with {capability} in its CapabilityBoundingSet"
                 );
-                Check::failed(name, finding, format!("missing, so {consequence}"), fix)
+                Check::failed(name, severity, format!("missing, so {consequence}"), fix)
             }
         }
     })
@@ -149,13 +155,13 @@ fn driver(filesystem: Filesystem) -> Check {
         Ok(_) => Check::passed(name, "the kernel has its driver"),
         Err(Errno::NODEV) => Check::failed(
             name,
-            Finding::Error,
+            Severity::Error,
             "the kernel has no driver for it",
             "Install or load its module",
         ),
         Err(errno) => Check::failed(
             name,
-            Finding::Error,
+            Severity::Error,
             format!("cannot be mounted: {errno}"),
             "Run the agent as root",
         ),
@@ -169,18 +175,18 @@ fn tool(volumes: &Volumes, tool: Tool) -> Option<Check> {
             let (major, minor) = program.version;
             Check::passed(name, format!("{} runs, version {major}.{minor}", program.path.display()))
         }
-        Err(unusable) => Check::failed(name, Finding::Error, &unusable.problem, unusable.fix()),
+        Err(unusable) => Check::failed(name, Severity::Error, &unusable.problem, unusable.fix()),
     })
 }
 
 fn uevents(volumes: &Volumes) -> Check {
-    match volumes.inventory.watcher.deafness() {
+    match volumes.inventory.watcher.polling_reason() {
         None => Check::passed("uevents", "listening to the kernel"),
         Some(why) => {
             let message = format!("{why}, so new disks are noticed up to a second late");
             Check::failed(
                 "uevents",
-                Finding::Warning,
+                Severity::Warning,
                 message,
                 "Allow AF_NETLINK sockets, and raise fs.inotify.max_user_instances",
             )
@@ -195,7 +201,7 @@ fn latency_tracing(volumes: &Volumes) -> Check {
         Tracer::Off => Check::passed(name, "turned off by metrics.trace_latency"),
         Tracer::Unavailable(why) => {
             let message = format!("{why}, so there are no latency histograms");
-            Check::failed(name, Finding::Warning, message, why.fix())
+            Check::failed(name, Severity::Warning, message, why.fix())
         }
     }
 }
@@ -213,7 +219,7 @@ fn mount_namespace() -> Check {
             let message = "not the same as PID 1's, so kubelet may not see the agent's mounts";
             Check::failed(
                 name,
-                Finding::Warning,
+                Severity::Warning,
                 message,
                 "Remove unit options that make a private one, such as ProtectSystem and PrivateTmp",
             )
@@ -226,10 +232,10 @@ fn mount_namespace() -> Check {
 fn socket(config: &Config) -> Check {
     let shown = config.socket.display();
     let failed =
-        |finding, message: String, fix: &str| Check::failed("socket", finding, message, fix);
+        |severity, message: String, fix: &str| Check::failed("socket", severity, message, fix);
     let Ok(socket) = fs::metadata(&config.socket) else {
         return failed(
-            Finding::Error,
+            Severity::Error,
             format!("{shown} is not there"),
             "Restart the agent, and blockagent.socket if it has one",
         );
@@ -238,7 +244,7 @@ fn socket(config: &Config) -> Check {
     if let Some(uid) = config.allowed_uids.iter().find(|uid| !may_write(uid)) {
         let fix = "Give it mode 0666: the agent checks each caller's uid itself";
         return failed(
-            Finding::Error,
+            Severity::Error,
             format!("uid {uid} is allowed, but cannot write to {shown}"),
             fix,
         );
@@ -250,7 +256,7 @@ fn socket(config: &Config) -> Check {
         if mode & 0o1002 == 0o002 {
             let message =
                 format!("anyone can replace {shown}, as {} is writable by all", dir.display());
-            return failed(Finding::Warning, message, "Give that folder mode 0755");
+            return failed(Severity::Warning, message, "Give that folder mode 0755");
         }
         if let Some(uid) = config
             .allowed_uids
@@ -258,7 +264,7 @@ fn socket(config: &Config) -> Check {
             .find(|&&uid| uid != 0 && uid != folder.uid() && mode & 0o011 == 0)
         {
             let message = format!("uid {uid} is allowed, but cannot enter {}", dir.display());
-            return failed(Finding::Error, message, "Give that folder mode 0755");
+            return failed(Severity::Error, message, "Give that folder mode 0755");
         }
     }
     Check::passed("socket", format!("{shown} serves root and the uids {:?}", config.allowed_uids))
@@ -270,13 +276,13 @@ fn mount_root(root: &Path) -> Check {
         Ok(folder) if folder.is_dir() => Check::passed(name, "exists"),
         Ok(_) => Check::failed(
             name,
-            Finding::Error,
+            Severity::Error,
             "is not a directory",
             "Correct mount_roots in the config",
         ),
         Err(error) => {
             let fix = "Make it or correct mount_roots, unless kubelet has yet to make it";
-            Check::failed(name, Finding::Warning, format!("cannot be opened: {error}"), fix)
+            Check::failed(name, Severity::Warning, format!("cannot be opened: {error}"), fix)
         }
     }
 }

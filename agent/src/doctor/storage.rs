@@ -9,10 +9,10 @@ use std::sync::Arc;
 use blockagent_proto::size::Size;
 use rustix::fs::{Access, access, statvfs};
 
-use super::{Check, Finding};
-use crate::config::Config;
+use super::{Check, Severity};
+use crate::backing::images::{self, Pool, UnavailableCause};
+use crate::daemon::config::Config;
 use crate::id::Kind;
-use crate::pool::{self, Absence, Pool};
 use crate::volume::Volumes;
 
 /// `key` is the folder's name in the config.
@@ -22,7 +22,7 @@ pub fn folder(key: &str, dir: &Path, try_a_write: bool) -> Check {
         Ok(()) => Check::passed(key, format!("{shown} is writable")),
         Err(error) => Check::failed(
             key,
-            Finding::Error,
+            Severity::Error,
             format!("{shown} takes no new records, so volumes may fail to stage: {error}"),
             "Free some space on its filesystem, or make that writable. Keep the files in the folder",
         ),
@@ -60,28 +60,31 @@ fn loop_control() -> Check {
         Err(error) => {
             let message = format!("/dev/loop-control cannot be opened: {error}");
             let fix = "Run modprobe loop, and run the agent as root";
-            Check::failed("loop devices", Finding::Fatal, message, fix)
+            Check::failed("loop devices", Severity::Fatal, message, fix)
         }
     }
 }
 
-fn unavailable(error: &pool::Error) -> Check {
-    let pool::Error::Unavailable { dir, absence } = error else {
+fn unavailable(error: &images::Error) -> Check {
+    let images::Error::Unavailable { dir, cause } = error else {
         return Check::failed(
             "pool",
-            Finding::Fatal,
+            Severity::Fatal,
             error.to_string(),
             "Check its disk and the kernel's log",
         );
     };
     // One that is only slow must not take the shim out of service.
-    let finding =
-        if matches!(**absence, Absence::NoAnswer) { Finding::Error } else { Finding::Fatal };
+    let severity = if matches!(**cause, UnavailableCause::NoAnswer) {
+        Severity::Error
+    } else {
+        Severity::Fatal
+    };
     Check::failed(
         "pool",
-        finding,
-        format!("{} is unavailable: {absence}", dir.display()),
-        absence.fix(),
+        severity,
+        format!("{} is unavailable: {cause}", dir.display()),
+        cause.fix(),
     )
 }
 
@@ -89,7 +92,7 @@ fn present_pool(
     pool: &Pool,
     mount_roots: &[PathBuf],
     state_dir: &Path,
-) -> Result<Vec<Check>, pool::Error> {
+) -> Result<Vec<Check>, images::Error> {
     let mut checks = vec![space(pool)?, overcommit(pool, mount_roots)];
     checks.extend(identity(pool, state_dir));
     let dir = &pool.config.dir;
@@ -101,7 +104,7 @@ fn present_pool(
         Ok(features) => features,
         Err(message) => {
             let fix = format!("Make {} writable, with some space free", dir.display());
-            checks.push(Check::failed("pool", Finding::Error, message, fix));
+            checks.push(Check::failed("pool", Severity::Error, message, fix));
             return Ok(checks);
         }
     };
@@ -122,20 +125,20 @@ fn present_pool(
     checks.extend(supports.map(|(name, supported, consequence, fix)| match supported {
         true => Check::passed(name, "supported"),
         false => {
-            Check::failed(name, Finding::Warning, format!("not supported, so {consequence}"), fix)
+            Check::failed(name, Severity::Warning, format!("not supported, so {consequence}"), fix)
         }
     }));
     Ok(checks)
 }
 
-fn space(pool: &Pool) -> Result<Check, pool::Error> {
+fn space(pool: &Pool) -> Result<Check, images::Error> {
     let space = pool.filesystem_space()?;
     let message =
         format!("{} has {} free above its reserve", pool.config.dir.display(), Size(space.spare()));
     let fix =
         "Run blockctl trim, enlarge its filesystem, or delete snapshots that are no longer needed";
     Ok(match space.is_nearly_full() {
-        true => Check::failed("pool space", Finding::Warning, message, fix),
+        true => Check::failed("pool space", Severity::Warning, message, fix),
         false => Check::passed("pool space", message),
     })
 }
@@ -149,7 +152,7 @@ fn overcommit(pool: &Pool, mount_roots: &[PathBuf]) -> Check {
         }
         Some(root) => Check::failed(
             name,
-            Finding::Warning,
+            Severity::Warning,
             format!(
                 "it promises {times} times what it holds, on the filesystem of {}. One volume can \
                  fill that, and break the other volumes and kubelet",
@@ -171,5 +174,5 @@ fn identity(pool: &Pool, state_dir: &Path) -> Option<Check> {
     );
     let fix = "Keep the mount in /etc/fstab, so that systemd starts the agent only after it. Better, \
          keep state_dir on the root disk";
-    is_mounted_with_it.then(|| Check::failed("pool identity", Finding::Warning, message, fix))
+    is_mounted_with_it.then(|| Check::failed("pool identity", Severity::Warning, message, fix))
 }

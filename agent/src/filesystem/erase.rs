@@ -2,29 +2,29 @@
 
 use std::io;
 
-use super::raw::{Raw, block_of};
-use super::{marker, signature, survey};
+use super::direct_file::{DirectFile, block_of};
+use super::{marker, scan, signature};
 use crate::crash;
 use crate::device::BlockDevice;
 use crate::sys::direct::BLOCK;
 use crate::sys::{Doing, Failure};
 
 /// One signature can hide the next, and ZFS has one in each of several hundred blocks.
-const MOST_ROUNDS: usize = 1024;
+const MAX_ROUNDS: usize = 1024;
 
 /// Zeroes every block that the verdict looks at.
 pub fn erase(device: &BlockDevice) -> Result<(), Failure> {
     let erase = || {
-        let raw = Raw::writer(&device.file)?;
+        let raw = DirectFile::writer(&device.file)?;
         // Old writes in the page cache must not land on top of the zeros.
         raw.flush()?;
-        for (offset, len) in survey::samples(raw.size) {
+        for (offset, len) in scan::samples(raw.size) {
             raw.zero(offset, len)?;
             crash::point("wipe.zeroing");
         }
         raw.zero(marker::offset(raw.size), BLOCK)?;
         crash::point("wipe.marker_zeroed");
-        for _ in 0..MOST_ROUNDS {
+        for _ in 0..MAX_ROUNDS {
             let signatures = signature::find(&device.file, &raw)?;
             if signatures.is_empty() {
                 return raw.flush();

@@ -5,10 +5,10 @@ use std::io;
 
 use uuid::Uuid;
 
-use super::raw::Raw;
+use super::direct_file::DirectFile;
 use super::refusal::Refusal;
+use super::scan::Scan;
 use super::signature::{self, Signature};
-use super::survey::Survey;
 use super::{Intent, ext, marker, xfs};
 
 /// It exists only if every read succeeded.
@@ -26,7 +26,7 @@ pub enum Contents {
     /// A whole primary superblock.
     Finished(Superblock),
     /// `unfinished_xfs` is the UUID in a primary that mkfs.xfs has yet to complete.
-    Other { unfinished_xfs: Option<Uuid>, survey: Survey },
+    Other { unfinished_xfs: Option<Uuid>, scan: Scan },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub enum Superblock {
 
 impl Superblock {
     /// The primary, if its checksum holds.
-    pub(super) fn read(raw: &Raw) -> io::Result<Option<Self>> {
+    pub(super) fn read(raw: &DirectFile) -> io::Result<Option<Self>> {
         // An XFS sector can be as large as this.
         let head = raw.read(0, 32 << 10)?;
         let xfs = xfs::Superblock::parse(&head).filter(|it| it.checksum_ok);
@@ -62,7 +62,7 @@ impl Evidence {
 
     /// Only reads. `recorded` is the format that the volume's record says was begun.
     pub fn gather(device: &File, recorded: Option<Intent>) -> io::Result<Self> {
-        let raw = Raw::reader(device)?;
+        let raw = DirectFile::reader(device)?;
         let primary = Superblock::read(&raw)?;
         let signatures = signature::find(device, &raw)?;
         let marker = marker::read(&raw)?;
@@ -74,11 +74,11 @@ impl Evidence {
             None => None,
         };
         let intent = recorded.or(marker);
-        let mut survey = Survey::take(&raw, marker.map(|_| marker::offset(raw.size)), intent)?;
+        let mut scan = Scan::take(&raw, marker.map(|_| marker::offset(raw.size)), intent)?;
         if intent.is_some_and(|intent| intent.filesystem.is_ext()) {
-            survey.read_journal(&raw)?;
+            scan.read_journal(&raw)?;
         }
-        Ok(Self { signatures, marker, contents: Contents::Other { unfinished_xfs, survey } })
+        Ok(Self { signatures, marker, contents: Contents::Other { unfinished_xfs, scan } })
     }
 
     pub fn has_marker(&self) -> bool {
@@ -92,11 +92,11 @@ impl Evidence {
             self.marker.map(|it| format!("the marker of an unfinished {} format", it.filesystem)),
         );
         match &self.contents {
-            Contents::Other { survey, .. } => {
-                let backup = survey.backups.first();
+            Contents::Other { scan, .. } => {
+                let backup = scan.backups.first();
                 found.extend(backup.map(|(offset, backup)| Refusal::name_backup(*offset, backup)));
-                found.extend(survey.data.first().map(|offset| format!("data at byte {offset}")));
-                found.extend(survey.noise.map(|offset| format!("random bytes at byte {offset}")));
+                found.extend(scan.data.first().map(|offset| format!("data at byte {offset}")));
+                found.extend(scan.noise.map(|offset| format!("random bytes at byte {offset}")));
             }
             Contents::Finished(_) if found.is_empty() => found.push("a superblock".into()),
             Contents::Finished(_) | Contents::Holes => {}

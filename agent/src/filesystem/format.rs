@@ -4,16 +4,18 @@ use std::io;
 
 use uuid::Uuid;
 
+use super::direct_file::DirectFile;
 use super::evidence::{Evidence, Superblock};
-use super::raw::Raw;
-use super::{Error, Filesystem, FormatOptions, Intent, Policy, ProvenEmpty, Verdict, Workbench};
+use super::{
+    Error, Filesystem, FormatOptions, Intent, Policy, ProvenEmpty, UnmountedDevice, Verdict,
+};
 use super::{ext, marker, verdict, xfs};
 use crate::crash;
 use crate::sys::direct::BLOCK;
 use crate::sys::{Doing, Failure};
 use crate::tool::Tool;
 
-impl Workbench<'_> {
+impl UnmountedDevice<'_> {
     /// `announce` must make the intent durable. It is called just before mkfs starts.
     pub fn format(
         &self,
@@ -51,7 +53,7 @@ impl Workbench<'_> {
 
     fn scrub(&self, blocks: &[u64]) -> io::Result<()> {
         let Some((last, others)) = blocks.split_last() else { return Ok(()) };
-        let raw = Raw::writer(&self.device.file)?;
+        let raw = DirectFile::writer(&self.device.file)?;
         for &offset in others {
             raw.zero(offset, BLOCK)?;
             crash::point("format.scrubbing");

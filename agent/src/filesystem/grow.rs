@@ -5,10 +5,10 @@ use std::os::unix::fs::FileExt;
 
 use rustix::thread::CapabilitySet;
 
-use super::{Error, Filesystem, Workbench, ext, xfs};
+use super::{Error, Filesystem, UnmountedDevice, ext, xfs};
 use crate::crash;
 use crate::device::BlockDevice;
-use crate::mount::MountRoot;
+use crate::mount::OpenMount;
 use crate::sys::{self, Doing, Failure};
 use crate::tool::Tool;
 
@@ -63,13 +63,13 @@ fn not_online(superblock: &ext::Superblock, obstacle: Obstacle) -> Error {
 }
 
 /// A mounted filesystem.
-pub struct Live<'a> {
+pub struct MountedFilesystem<'a> {
     pub filesystem: Filesystem,
-    pub root: &'a MountRoot,
+    pub root: &'a OpenMount,
     pub device: &'a BlockDevice,
 }
 
-impl Live<'_> {
+impl MountedFilesystem<'_> {
     /// Whether no more than an unusable tail of the device is left over.
     pub fn fills_device(&self) -> Result<bool, Failure> {
         let size = self.device.node.size();
@@ -182,7 +182,7 @@ fn check_room(superblock: &ext::Superblock, blocks: u64) -> Result<(), Error> {
     }
 }
 
-impl Workbench<'_> {
+impl UnmountedDevice<'_> {
     /// Fails if [`Self::grow_offline`] would refuse its first step. This runs no tool.
     pub fn check_room_to_grow(&self) -> Result<(), Error> {
         let Some(superblock) = self.ext_superblock()? else { return Ok(()) };

@@ -4,8 +4,8 @@ use rustix::fs::{StatVfsMountFlags, fgetxattr, fremovexattr, fstatvfs};
 use rustix::io::Errno;
 
 use super::Filesystem;
-use crate::device::Instance;
-use crate::mount::MountRoot;
+use crate::device::DeviceInstance;
+use crate::mount::OpenMount;
 use crate::sys::read_attribute;
 
 /// An attribute that no filesystem has.
@@ -23,7 +23,12 @@ pub enum Condition {
 
 impl Condition {
     /// `writable` says how `root` was mounted.
-    pub fn of(root: &MountRoot, filesystem: Filesystem, device: &Instance, writable: bool) -> Self {
+    pub fn of(
+        root: &OpenMount,
+        filesystem: Filesystem,
+        device: &DeviceInstance,
+        writable: bool,
+    ) -> Self {
         // ext4 answers stat and statfs from memory even after it has shut down, but not this.
         if fgetxattr(root.dir(), ABSENT, &mut [0u8; 0]) == Err(Errno::IO) {
             return Self::ShutDown;
@@ -60,7 +65,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn of(root: &MountRoot) -> Option<Self> {
+    pub fn of(root: &OpenMount) -> Option<Self> {
         let stat = fstatvfs(root.dir()).ok()?;
         Some(Self {
             total_bytes: stat.f_blocks * stat.f_frsize,

@@ -14,7 +14,7 @@ use std::io;
 
 use uuid::Uuid;
 
-use super::raw::{Raw, block_of};
+use super::direct_file::{DirectFile, block_of};
 use super::{CRC32C, Filesystem, Intent, MIB, field};
 use crate::crash;
 use crate::device::BlockDevice;
@@ -29,14 +29,14 @@ pub(super) fn offset(size: u64) -> u64 {
 }
 
 /// `None` unless the marker is there and intact.
-pub(super) fn read(raw: &Raw) -> io::Result<Option<Intent>> {
+pub(super) fn read(raw: &DirectFile) -> io::Result<Option<Intent>> {
     let offset = offset(raw.size);
     Ok(decode(&raw.block(offset)?, offset))
 }
 
 pub fn write(device: &BlockDevice, intent: Intent) -> Result<(), Failure> {
     let write = || {
-        let raw = Raw::writer(&device.file)?;
+        let raw = DirectFile::writer(&device.file)?;
         raw.write(offset(raw.size), &encode(intent, offset(raw.size)))?;
         raw.flush()
     };
@@ -48,8 +48,8 @@ pub fn write(device: &BlockDevice, intent: Intent) -> Result<(), Failure> {
 /// Erases the marker only if it is intact, since mkfs may have put live metadata in its place.
 pub fn erase(device: &BlockDevice) -> Result<(), Failure> {
     let erase = || {
-        if read(&Raw::reader(&device.file)?)?.is_some() {
-            let raw = Raw::writer(&device.file)?;
+        if read(&DirectFile::reader(&device.file)?)?.is_some() {
+            let raw = DirectFile::writer(&device.file)?;
             raw.zero(offset(raw.size), BLOCK)?;
             raw.flush()?;
             crash::point("marker.erased");

@@ -7,6 +7,7 @@
 //! ```
 
 mod debris;
+mod direct_file;
 mod erase;
 mod evidence;
 mod ext;
@@ -19,12 +20,11 @@ pub mod marker;
 mod options;
 #[cfg(test)]
 mod property_tests;
-mod raw;
 mod refusal;
+mod scan;
 mod signature;
-mod survey;
+mod unmounted;
 mod verdict;
-mod workbench;
 mod xfs;
 
 use std::path::PathBuf;
@@ -36,14 +36,14 @@ use uuid::Uuid;
 
 pub use erase::erase;
 pub use evidence::{Evidence, Superblock};
-pub use grow::{Limit, Live, Obstacle};
+pub use grow::{Limit, MountedFilesystem, Obstacle};
 pub use health::{Condition, Usage};
 pub use options::FormatOptions;
-pub use refusal::{Ban, Refusal};
+pub use refusal::{FormatBan, Refusal};
+pub use unmounted::UnmountedDevice;
 pub use verdict::{Policy, ProvenEmpty, Verdict, verdict};
-pub use workbench::Workbench;
 
-use crate::device::Node;
+use crate::device::DeviceNode;
 use crate::sys::Failure;
 use crate::tool::{self, Exit, Tool};
 
@@ -71,7 +71,7 @@ pub enum Error {
     #[error("the format option {0} {1}")]
     BadOption(&'static str, String),
     #[error("{device} is in use, so {tool} cannot run on it; try again")]
-    Claimed { device: Node, tool: Tool },
+    Busy { device: DeviceNode, tool: Tool },
     #[error("{tool} failed on {device} with status {}: {}", exit.code, exit.output)]
     ToolFailed { tool: Tool, device: PathBuf, exit: Exit },
     #[error(
@@ -105,7 +105,7 @@ pub enum Error {
     )]
     TooFullToGrow(u64),
     #[error("the filesystem on {0} did not grow: {1}")]
-    DidNotGrow(Node, String),
+    DidNotGrow(DeviceNode, String),
     #[error(transparent)]
     Tool(#[from] tool::Error),
     #[error(transparent)]

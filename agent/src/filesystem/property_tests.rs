@@ -3,8 +3,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use uuid::Uuid;
 
+use super::direct_file::DirectFile;
 use super::image_tests::Image;
-use super::raw::Raw;
 use super::{CRC32C, Filesystem, Intent, MIB, ext, marker, xfs};
 
 /// Mostly the extremes, where arithmetic overflows.
@@ -40,7 +40,7 @@ proptest! {
             superblock.bytes_lacking_to_reach(step);
         }
         prop_assert!(superblock.limit(size).is_none_or(|limit| limit.bytes < size));
-        superblock.journal(&Raw::reader(&Image::new(MIB).0).unwrap()).unwrap();
+        superblock.journal(&DirectFile::reader(&Image::new(MIB).0).unwrap()).unwrap();
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Why a device is neither mounted nor formatted: what was found, where, and what to do.
 
+use super::scan::Backup;
 use super::signature::Signature;
-use super::survey::Backup;
 use super::{BEFORE_A_REPAIR, Filesystem};
 
 const OR_WIPE: &str = "or, only if its data is not needed, erase it with blockctl wipe";
@@ -49,12 +49,12 @@ pub enum Refusal {
     )]
     Used,
     #[error("it has no filesystem, and {0}")]
-    Banned(Ban),
+    Banned(FormatBan),
 }
 
 /// What rules out formatting even an empty device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Ban {
+pub enum FormatBan {
     #[error("the stage is read-only. Stage it writable once")]
     ReadOnly,
     #[error(

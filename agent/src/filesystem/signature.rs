@@ -9,8 +9,8 @@ use libblkid_rs::{BlkidErr, BlkidProbe, BlkidProbeRet, BlkidSublks, BlkidSublksF
 use rustix::fs::{Advice, fadvise};
 
 use super::MIB;
-use super::raw::{Raw, block_of};
-use super::survey::is_noise;
+use super::direct_file::{DirectFile, block_of};
+use super::scan::is_noise;
 
 /// These have a magic number of three bytes or less, which noise matches now and then.
 #[rustfmt::skip]
@@ -44,7 +44,7 @@ impl fmt::Display for Signature {
 }
 
 /// Every one that there is. libblkid's usual calls stop at the first, or give up at the second.
-pub fn find(device: &File, raw: &Raw) -> io::Result<Vec<Signature>> {
+pub fn find(device: &File, raw: &DirectFile) -> io::Result<Vec<Signature>> {
     // libblkid reads through the page cache, which lives on while anyone holds the device open.
     fadvise(device, 0, None, Advice::DontNeed)?;
     read_ahead(device, raw.size);

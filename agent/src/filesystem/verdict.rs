@@ -2,9 +2,9 @@
 
 use super::evidence::{Contents, Evidence, Superblock};
 use super::ext::Journal;
-use super::refusal::{Ban, Refusal};
+use super::refusal::{FormatBan, Refusal};
+use super::scan::{Backup, Scan};
 use super::signature::Signature;
-use super::survey::{Backup, Survey};
 use super::{Filesystem, History, Intent};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -12,7 +12,7 @@ pub struct Policy {
     /// `None` accepts whichever supported filesystem is there.
     pub wanted: Option<Filesystem>,
     pub history: History,
-    pub ban: Option<Ban>,
+    pub ban: Option<FormatBan>,
     /// A new EBS volume may read as pseudorandom.
     pub noise_is_blank: bool,
 }
@@ -51,7 +51,7 @@ pub fn verdict(evidence: &Evidence, policy: Policy) -> Verdict {
         Contents::Finished(superblock) => identify(&signatures, superblock, policy.wanted)
             .map(|filesystem| Verdict::Use(filesystem, superblock.clone())),
         Contents::Holes => allow(ProvenEmpty { debris: Vec::new(), zeroed: true }, policy),
-        Contents::Other { unfinished_xfs, survey } => {
+        Contents::Other { unfinished_xfs, scan } => {
             let intent = policy.history.formatting.or(evidence.marker);
             let is_unfinished = |intent: Intent| match intent.filesystem {
                 Filesystem::Xfs if unfinished_xfs.is_some() => {
@@ -61,14 +61,14 @@ pub fn verdict(evidence: &Evidence, policy: Policy) -> Verdict {
                 // After a power cut, any of mkfs's writes may be missing. Unlike a disk, an image
                 // is read whole, so a filesystem that has been used shows by its log and its files.
                 Filesystem::Xfs => signatures.is_empty() && policy.history.formatting.is_some(),
-                _ => signatures.is_empty() && is_unfinished_ext(survey, intent, policy),
+                _ => signatures.is_empty() && is_unfinished_ext(scan, intent, policy),
             };
             let checked = match !policy.history.used && intent.is_some_and(is_unfinished) {
-                true => check_unwritten(survey.foreign, survey, policy),
-                false => check_blank(&signatures, survey, policy),
+                true => check_unwritten(scan.foreign, scan, policy),
+                false => check_blank(&signatures, scan, policy),
             };
             checked
-                .and_then(|()| allow(ProvenEmpty { debris: debris(survey), zeroed: false }, policy))
+                .and_then(|()| allow(ProvenEmpty { debris: debris(scan), zeroed: false }, policy))
         }
     };
     judged.unwrap_or_else(Verdict::Refuse)
@@ -106,38 +106,38 @@ fn check_unsigned(signatures: &[&Signature]) -> Result<(), Refusal> {
     })
 }
 
-fn check_blank(signatures: &[&Signature], survey: &Survey, policy: Policy) -> Result<(), Refusal> {
+fn check_blank(signatures: &[&Signature], scan: &Scan, policy: Policy) -> Result<(), Refusal> {
     check_unsigned(signatures)?;
-    match survey.backups.first() {
+    match scan.backups.first() {
         Some((at, backup)) => Err(Refusal::Backup(*at, backup.clone())),
-        None => check_unwritten(survey.data.first().copied(), survey, policy),
+        None => check_unwritten(scan.data.first().copied(), scan, policy),
     }
 }
 
 /// `data` is the first block that nothing excuses.
-fn check_unwritten(data: Option<u64>, survey: &Survey, policy: Policy) -> Result<(), Refusal> {
-    let noise = survey.noise.filter(|_| !policy.noise_is_blank).map(Refusal::Noise);
+fn check_unwritten(data: Option<u64>, scan: &Scan, policy: Policy) -> Result<(), Refusal> {
+    let noise = scan.noise.filter(|_| !policy.noise_is_blank).map(Refusal::Noise);
     data.map(Refusal::Data).or(noise).map_or(Ok(()), Err)
 }
 
 /// mke2fs writes the primary superblock last. A marker may be stale, so a filesystem that has another
 /// UUID, or a journal that has been used, belongs to someone else.
-fn is_unfinished_ext(survey: &Survey, intent: Intent, policy: Policy) -> bool {
+fn is_unfinished_ext(scan: &Scan, intent: Intent, policy: Policy) -> bool {
     let is_ours =
         |(_, backup): &(u64, Backup)| matches!(backup, Backup::Ext(it) if it.uuid == intent.uuid);
-    let journal_is_unused = match survey.journal {
+    let journal_is_unused = match scan.journal {
         Journal::Fresh => true,
-        Journal::Missing => survey.backups.is_empty() || policy.history.formatting.is_some(),
+        Journal::Missing => scan.backups.is_empty() || policy.history.formatting.is_some(),
         Journal::Used => false,
     };
-    journal_is_unused && survey.backups.iter().all(is_ours)
+    journal_is_unused && scan.backups.iter().all(is_ours)
 }
 
 /// ext's backups vouch for nothing once the journal has gone, so they go first. XFS's primary
 /// vouches for all the rest, so it goes last.
-fn debris(survey: &Survey) -> Vec<u64> {
-    let backups = survey.backups.iter().map(|(offset, _)| super::raw::block_of(*offset));
-    backups.filter(|&block| block != 0).chain(survey.data.iter().rev().copied()).collect()
+fn debris(scan: &Scan) -> Vec<u64> {
+    let backups = scan.backups.iter().map(|(offset, _)| super::direct_file::block_of(*offset));
+    backups.filter(|&block| block != 0).chain(scan.data.iter().rev().copied()).collect()
 }
 
 fn allow(proof: ProvenEmpty, policy: Policy) -> Result<Verdict, Refusal> {

@@ -25,8 +25,8 @@ fn finished(names: &[&str]) -> Evidence {
     }
 }
 
-fn surveyed(survey: Survey) -> Evidence {
-    Evidence { contents: Contents::Other { unfinished_xfs: None, survey }, ..Evidence::of_holes() }
+fn scanned(scan: Scan) -> Evidence {
+    Evidence { contents: Contents::Other { unfinished_xfs: None, scan }, ..Evidence::of_holes() }
 }
 
 fn signed(signature: Signature, evidence: Evidence) -> Evidence {
@@ -37,14 +37,14 @@ fn marked(filesystem: Filesystem, evidence: Evidence) -> Evidence {
     Evidence { marker: Some(Intent { filesystem, uuid: OURS }), ..evidence }
 }
 
-fn ext_debris(uuid: Uuid, journal: Journal) -> Survey {
+fn ext_debris(uuid: Uuid, journal: Journal) -> Scan {
     let backups = vec![(1 << 27, Backup::Ext(ext_superblock(uuid).into()))];
-    Survey { backups, data: vec![4096, 1 << 27], journal, ..Survey::default() }
+    Scan { backups, data: vec![4096, 1 << 27], journal, ..Scan::default() }
 }
 
 fn unfinished_xfs(uuid: Uuid) -> Evidence {
-    let survey = Survey { data: vec![0], ..Survey::default() };
-    let contents = Contents::Other { unfinished_xfs: Some(uuid), survey };
+    let scan = Scan { data: vec![0], ..Scan::default() };
+    let contents = Contents::Other { unfinished_xfs: Some(uuid), scan };
     signed(signature("xfs"), Evidence { contents, ..Evidence::of_holes() })
 }
 
@@ -77,8 +77,8 @@ fn only_one_supported_filesystem_of_the_right_type_is_used() {
 
 #[test]
 fn only_what_is_proven_empty_is_formatted() {
-    let blank = || surveyed(Survey::default());
-    let noise = || surveyed(Survey { noise: Some(0), ..Survey::default() });
+    let blank = || scanned(Scan::default());
+    let noise = || scanned(Scan { noise: Some(0), ..Scan::default() });
     let by_chance = Signature { could_be_chance: true, ..signature("atari") };
     let plain = Policy::default();
     let ebs = Policy { noise_is_blank: true, ..plain };
@@ -88,7 +88,7 @@ fn only_what_is_proven_empty_is_formatted() {
         (Evidence::of_holes(), plain, "FORMAT"),
         (blank(), used, "blockctl forget"),
         (Evidence::of_holes(), used, "blockctl forget"),
-        (blank(), Policy { ban: Some(Ban::ReadOnly), ..plain }, "read-only"),
+        (blank(), Policy { ban: Some(FormatBan::ReadOnly), ..plain }, "read-only"),
         (noise(), plain, "random bytes at byte 0"),
         (noise(), ebs, "FORMAT"),
         (signed(by_chance.clone(), noise()), ebs, "FORMAT"),
@@ -96,8 +96,8 @@ fn only_what_is_proven_empty_is_formatted() {
         (signed(signature("crypto_LUKS"), noise()), ebs, "crypto_LUKS"),
         (signed(signature("gpt"), blank()), plain, "Name a partition"),
         (signed(signature("ext4"), blank()), plain, "ext4 superblock is damaged"),
-        (surveyed(Survey { data: vec![8192], ..Survey::default() }), ebs, "data at byte 8192"),
-        (surveyed(ext_debris(OURS, Journal::Fresh)), plain, "e2fsck -b 32768"),
+        (scanned(Scan { data: vec![8192], ..Scan::default() }), ebs, "data at byte 8192"),
+        (scanned(ext_debris(OURS, Journal::Fresh)), plain, "e2fsck -b 32768"),
     ];
     for (evidence, policy, expected) in cases {
         assert_verdict(&evidence, policy, expected);
@@ -106,26 +106,26 @@ fn only_what_is_proven_empty_is_formatted() {
 
 #[test]
 fn a_marker_excuses_only_the_debris_of_its_own_mkfs() {
-    let ext4 = |survey| marked(Filesystem::Ext4, surveyed(survey));
+    let ext4 = |scan| marked(Filesystem::Ext4, scanned(scan));
     let xfs = |evidence| marked(Filesystem::Xfs, evidence);
-    let data = || Survey { data: vec![4096], ..Survey::default() };
+    let data = || Scan { data: vec![4096], ..Scan::default() };
     let cases = [
         (ext4(data()), "FORMAT"),
         (ext4(ext_debris(OURS, Journal::Fresh)), "FORMAT"),
         (ext4(ext_debris(OURS, Journal::Used)), "backup superblock"),
         (ext4(ext_debris(OURS, Journal::Missing)), "backup superblock"),
         (ext4(ext_debris(THEIRS, Journal::Fresh)), "backup superblock"),
-        (ext4(Survey { journal: Journal::Used, ..data() }), "unknown data"),
-        (ext4(Survey { foreign: Some(4096), ..data() }), "unknown data"),
+        (ext4(Scan { journal: Journal::Used, ..data() }), "unknown data"),
+        (ext4(Scan { foreign: Some(4096), ..data() }), "unknown data"),
         (
-            ext4(Survey { foreign: Some(8192), ..ext_debris(OURS, Journal::Fresh) }),
+            ext4(Scan { foreign: Some(8192), ..ext_debris(OURS, Journal::Fresh) }),
             "data at byte 8192",
         ),
-        (ext4(Survey { noise: Some(0), ..Survey::default() }), "random bytes"),
+        (ext4(Scan { noise: Some(0), ..Scan::default() }), "random bytes"),
         (signed(signature("btrfs"), ext4(data())), "btrfs"),
         (xfs(unfinished_xfs(OURS)), "FORMAT"),
         (xfs(unfinished_xfs(THEIRS)), "never finished"),
-        (xfs(surveyed(data())), "unknown data"),
+        (xfs(scanned(data())), "unknown data"),
         (unfinished_xfs(OURS), "never finished"),
     ];
     let used =

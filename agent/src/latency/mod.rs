@@ -9,8 +9,8 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use self::program::Program;
-pub use self::program::{OPERATIONS, Tallies, Unavailable};
-use crate::device::Instance;
+pub use self::program::{LatencyStats, OPERATIONS, Unavailable};
+use crate::device::DeviceInstance;
 use crate::id::VolumeId;
 use crate::lock;
 
@@ -27,7 +27,7 @@ pub struct Tracing {
 }
 
 struct Followed {
-    device: Instance,
+    device: DeviceInstance,
     keys: Vec<u64>,
 }
 
@@ -44,7 +44,7 @@ impl Tracer {
 
     /// Changes nothing if the volume is already followed on this device. A failure costs only the
     /// volume's histograms, so it is logged.
-    pub fn follow(&self, id: &VolumeId, device: &Instance) {
+    pub fn follow(&self, id: &VolumeId, device: &DeviceInstance) {
         let Self::On(state) = self else { return };
         if lock(state).volumes.get(id).is_some_and(|followed| followed.device == *device) {
             return;
@@ -72,11 +72,11 @@ impl Tracer {
     }
 
     pub fn has_seen_writes_fail(&self, id: &VolumeId) -> bool {
-        self.tallies(id).is_some_and(|[_, write, flush, _]| write.errors + flush.errors > 0)
+        self.stats(id).is_some_and(|[_, write, flush, _]| write.errors + flush.errors > 0)
     }
 
     /// `None` unless the volume is traced.
-    pub fn tallies(&self, id: &VolumeId) -> Option<Tallies> {
+    pub fn stats(&self, id: &VolumeId) -> Option<LatencyStats> {
         let Self::On(state) = self else { return None };
         let state = lock(state);
         state.program.read(&state.volumes.get(id)?.keys)

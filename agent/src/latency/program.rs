@@ -21,20 +21,20 @@ const BOUNDS: usize = 22;
 const FIRST_BOUND_MICROSECONDS: u32 = 16;
 
 /// `struct followed`: two words for the sectors, and then each operation's `struct tally`.
-type Followed = [u64; 2 + OPERATIONS.len() * TALLY_WORDS];
-const TALLY_WORDS: usize = 2 + BOUNDS + 1;
+type Followed = [u64; 2 + OPERATIONS.len() * OPERATION_WORDS];
+const OPERATION_WORDS: usize = 2 + BOUNDS + 1;
 
 /// The completed requests of one operation.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct OperationStats {
     pub nanoseconds: u64,
     pub errors: u64,
     counts: [u64; BOUNDS + 1],
 }
 
-pub type Tallies = [Tally; OPERATIONS.len()];
+pub type LatencyStats = [OperationStats; OPERATIONS.len()];
 
-impl Tally {
+impl OperationStats {
     /// Each bucket's upper bound in seconds, and its own count.
     pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
         let bounds = (0..BOUNDS).map(|index| f64::from(FIRST_BOUND_MICROSECONDS << index) / 1e6);
@@ -83,7 +83,7 @@ impl Program {
         if !may_trace && !has_capability(CapabilitySet::SYS_ADMIN) {
             return Err(Unavailable::NoCapability);
         }
-        heap::give_back_after(|| {
+        heap::trim_after(|| {
             // The loader parses the BTF for itself. In this order, the two copies never coexist.
             let loaded = Ebpf::load(OBJECT);
             let btf = Btf::from_sys_fs().map_err(|error| Unavailable::NoBtf(summary(&error)))?;
@@ -116,13 +116,13 @@ impl Program {
     }
 
     /// The sum over these disks.
-    pub fn read(&self, keys: &[u64]) -> Option<Tallies> {
+    pub fn read(&self, keys: &[u64]) -> Option<LatencyStats> {
         let each = keys.iter().filter_map(|key| self.disks.get(key, 0).ok());
         let sum = each.reduce(|a, b| array::from_fn(|word| a[word].wrapping_add(b[word])))?;
         Some(array::from_fn(|operation| {
-            let words = &sum[2 + operation * TALLY_WORDS..];
+            let words = &sum[2 + operation * OPERATION_WORDS..];
             let counts = array::from_fn(|bucket| words[2 + bucket]);
-            Tally { nanoseconds: words[0], errors: words[1], counts }
+            OperationStats { nanoseconds: words[0], errors: words[1], counts }
         }))
     }
 }

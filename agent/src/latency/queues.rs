@@ -4,11 +4,11 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::device::Node;
+use crate::device::DeviceNode;
 use crate::sys::read_attribute;
 
 /// The keys of the disks that get `whole`'s requests, or why those cannot be timed.
-pub fn keys(whole: &Node) -> Result<Vec<u64>, String> {
+pub fn keys(whole: &DeviceNode) -> Result<Vec<u64>, String> {
     let value = |disk: &Path, name: &str| read_attribute(disk.join(name)).ok()?.parse::<u64>().ok();
     let number = u64::from(whole.number.major) << 32 | u64::from(whole.number.minor);
     let (disks, fallback) = match whole.sysfs().join("mq").exists() {
@@ -24,7 +24,7 @@ pub fn keys(whole: &Node) -> Result<Vec<u64>, String> {
 }
 
 /// Under native NVMe multipath, each path is a hidden disk with no device number in sysfs.
-fn paths_to(whole: &Node) -> Vec<PathBuf> {
+fn paths_to(whole: &DeviceNode) -> Vec<PathBuf> {
     let disks = fs::read_dir("/sys/block").into_iter().flatten().flatten();
     disks
         .filter(|disk| disk.file_name().to_str().is_some_and(|it| is_path_to(it, &whole.name)))
@@ -43,7 +43,7 @@ fn is_path_to(path: &str, disk: &str) -> bool {
 }
 
 /// The device's sectors on its disk. A partition's reach to the next one, since it may grow.
-pub fn sectors(node: &Node) -> Range<u64> {
+pub fn sectors(node: &DeviceNode) -> Range<u64> {
     let Some(start) = node.value("start") else { return 0..u64::MAX };
     let starts = node.whole().partitions().into_iter().filter_map(|other| other.value("start"));
     start..starts.filter(|&other| other > start).min().unwrap_or(u64::MAX)

@@ -11,13 +11,13 @@ use std::{fs, io};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use super::sheet::Sheet;
-use crate::device::Instance;
+use super::text::TextWriter;
+use crate::device::DeviceInstance;
 use crate::device::ebs::Statistics;
 use crate::id::VolumeId;
 use crate::lock;
 
-const PATIENCE: Duration = Duration::from_millis(250);
+const TIMEOUT: Duration = Duration::from_millis(250);
 /// Nitro puts the instance's id here, which spares a call to the metadata service.
 const ASSET_TAG: &str = "/sys/devices/virtual/dmi/id/board_asset_tag";
 
@@ -28,7 +28,7 @@ pub struct Ebs {
 
 #[derive(Clone)]
 pub struct Question {
-    device: Instance,
+    device: DeviceInstance,
     asked: Instant,
     answer: watch::Receiver<Option<Result<Statistics, String>>>,
 }
@@ -43,11 +43,11 @@ impl Ebs {
     /// Starts `read` for each of `volumes` that is not still answering, and forgets all others.
     pub fn ask(
         &self,
-        volumes: impl Iterator<Item = (VolumeId, Instance)>,
-        read: fn(&Instance) -> io::Result<Statistics>,
+        volumes: impl Iterator<Item = (VolumeId, DeviceInstance)>,
+        read: fn(&DeviceInstance) -> io::Result<Statistics>,
     ) -> Vec<(VolumeId, Question)> {
         let mut questions = lock(&self.questions);
-        let ask = |(id, device): (VolumeId, Instance)| {
+        let ask = |(id, device): (VolumeId, DeviceInstance)| {
             let last = questions.remove(&id).filter(|last| last.device == device);
             let has_failed = match last.as_ref().map(|it| it.answer.borrow().clone()) {
                 Some(None) => return last.map(|last| (id, last)),
@@ -70,18 +70,18 @@ impl Ebs {
         asked
     }
 
-    pub async fn describe(&self, sheet: &mut Sheet, questions: Vec<(VolumeId, Question)>) {
+    pub async fn describe(&self, writer: &mut TextWriter, questions: Vec<(VolumeId, Question)>) {
         for (id, Question { asked, mut answer, .. }) in questions {
-            drop(timeout_at(asked + PATIENCE, answer.wait_for(Option::is_some)).await);
+            drop(timeout_at(asked + TIMEOUT, answer.wait_for(Option::is_some)).await);
             if let Some(Ok(statistics)) = &*answer.borrow() {
                 let labels = [("instance_id", &*self.instance_id), ("volume_id", id.as_str())];
-                describe(sheet, &labels, statistics);
+                describe(writer, &labels, statistics);
             }
         }
     }
 }
 
-fn describe(sheet: &mut Sheet, labels: &[(&str, &str)], page: &Statistics) {
+fn describe(writer: &mut TextWriter, labels: &[(&str, &str)], page: &Statistics) {
     let seconds = |microseconds: u64| microseconds as f64 / 1e6;
     let (read, write) = (&page.read, &page.write);
     let counters = [
@@ -112,9 +112,9 @@ fn describe(sheet: &mut Sheet, labels: &[(&str, &str)], page: &Statistics) {
             seconds(page.over_instance_throughput),
         ),
     ];
-    counters.into_iter().for_each(|(name, help, value)| sheet.counter(name, help, labels, value));
+    counters.into_iter().for_each(|(name, help, value)| writer.counter(name, help, labels, value));
     let waiting = page.queue_length as f64;
-    sheet.gauge("aws_ebs_csi_volume_queue_length", "Requests under way.", labels, waiting);
+    writer.gauge("aws_ebs_csi_volume_queue_length", "Requests under way.", labels, waiting);
 
     let histograms = [
         ("aws_ebs_csi_read_io_latency_seconds", "How long reads took, by the device.", read),
@@ -122,7 +122,7 @@ fn describe(sheet: &mut Sheet, labels: &[(&str, &str)], page: &Statistics) {
     ];
     for (name, help, direction) in histograms {
         let bins = direction.bins.iter().map(|&(upper, count)| (seconds(upper), count.into()));
-        sheet.histogram(name, help, labels, bins, seconds(direction.time));
+        writer.histogram(name, help, labels, bins, seconds(direction.time));
     }
 }
 

@@ -26,11 +26,11 @@ fn page() -> Vec<u8> {
 async fn scrape(
     ebs: &Ebs,
     names: &[&str],
-    read: fn(&Instance) -> io::Result<Statistics>,
+    read: fn(&DeviceInstance) -> io::Result<Statistics>,
 ) -> String {
     let volume = |name: &&str| {
         let number = DeviceNumber { major: 0, minor: 0 };
-        let device = Instance { name: (*name).into(), number, sequence: None };
+        let device = DeviceInstance { name: (*name).into(), number, sequence: None };
         (VolumeId::new(format!("vol-{name}")), device)
     };
     let mut questions = ebs.ask(names.iter().map(volume), read);
@@ -38,10 +38,10 @@ async fn scrape(
     for (_, question) in questions.iter_mut().filter(|(_, it)| it.device.name != "hung") {
         question.answer.wait_for(Option::is_some).await.unwrap();
     }
-    let mut sheet = Sheet::default();
-    ebs.describe(&mut sheet, questions).await;
+    let mut writer = TextWriter::default();
+    ebs.describe(&mut writer, questions).await;
     let mut page = String::new();
-    sheet.append_to(&mut page);
+    writer.append_to(&mut page);
     page
 }
 
@@ -83,7 +83,7 @@ async fn a_page_is_served_under_the_ebs_drivers_names_with_true_sums() {
 async fn a_hung_or_failing_device_is_left_out_and_a_hung_one_is_asked_only_once() {
     static HANG: Mutex<()> = Mutex::new(());
     static TIMES_HUNG: AtomicU32 = AtomicU32::new(0);
-    let read = |device: &Instance| {
+    let read = |device: &DeviceInstance| {
         if device.name == "hung" {
             TIMES_HUNG.fetch_add(1, SeqCst);
             drop(lock(&HANG));
@@ -127,7 +127,7 @@ proptest! {
         let mut page = page();
         put(&mut page, offset, &[word]);
         if let Some(statistics) = Statistics::parse(&page[..len]) {
-            describe(&mut Sheet::default(), &[], &statistics);
+            describe(&mut TextWriter::default(), &[], &statistics);
         }
     }
 }

@@ -1,18 +1,18 @@
 //! The series that come from tracing requests.
 
-use super::sheet::Sheet;
+use super::text::TextWriter;
 use crate::id::VolumeId;
 use crate::latency::{OPERATIONS, Tracer};
 
-pub fn describe_tracer(sheet: &mut Sheet, tracer: &Tracer) {
+pub fn describe_tracer(writer: &mut TextWriter, tracer: &Tracer) {
     let is_on = f64::from(matches!(tracer, Tracer::On(_)));
-    sheet.gauge("blockagent_latency_tracing_active", "Whether requests are timed.", &[], is_on);
+    writer.gauge("blockagent_latency_tracing_active", "Whether requests are timed.", &[], is_on);
 }
 
-pub fn describe(sheet: &mut Sheet, tracer: &Tracer, id: &VolumeId) {
-    for (op, tally) in OPERATIONS.into_iter().zip(tracer.tallies(id).into_iter().flatten()) {
+pub fn describe(writer: &mut TextWriter, tracer: &Tracer, id: &VolumeId) {
+    for (op, tally) in OPERATIONS.into_iter().zip(tracer.stats(id).into_iter().flatten()) {
         let labels = [("volume_id", id.as_str()), ("op", op)];
-        sheet.histogram(
+        writer.histogram(
             "blockagent_device_io_latency_seconds",
             "How long each request took, from entering the device's queue to its completion.",
             &labels,
@@ -20,7 +20,7 @@ pub fn describe(sheet: &mut Sheet, tracer: &Tracer, id: &VolumeId) {
             tally.nanoseconds as f64 / 1e9,
         );
         let errors = tally.errors as f64;
-        sheet.counter(
+        writer.counter(
             "blockagent_device_io_errors_total",
             "Requests that failed.",
             &labels,

@@ -4,7 +4,7 @@
 mod ebs;
 pub mod http;
 mod latency;
-mod sheet;
+mod text;
 mod volumes;
 
 use std::sync::Arc;
@@ -18,17 +18,17 @@ use tokio::time::timeout;
 use tonic::Code;
 
 use self::ebs::Ebs;
-use self::sheet::Sheet;
-use crate::device::Node;
+use self::text::TextWriter;
+use crate::backing::images::Pool;
+use crate::device::DeviceNode;
 use crate::device::ebs::Statistics;
 use crate::id::{Kind, VolumeId};
-use crate::pool::Pool;
 use crate::volume::{Report, Volumes};
 
 const SECONDS: [f64; 16] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
 ];
-const LONGEST_WAIT_FOR_THE_POOL: Duration = Duration::from_secs(1);
+const POOL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Metrics {
     volumes: Arc<Volumes>,
@@ -80,33 +80,34 @@ impl Metrics {
 
     /// The text format. With a kind, only that kind's volumes are in it.
     pub async fn render(&self, kind: Option<Kind>) -> String {
-        let mut sheet = Sheet::default();
+        let mut writer = TextWriter::default();
         let version = [("version", env!("CARGO_PKG_VERSION"))];
-        sheet.gauge("blockagent_build_info", "The agent's version.", &version, 1.0);
-        latency::describe_tracer(&mut sheet, self.volumes.tracer());
+        writer.gauge("blockagent_build_info", "The agent's version.", &version, 1.0);
+        latency::describe_tracer(&mut writer, self.volumes.tracer());
         // First, so that the devices answer while the rest is gathered.
         let questions = (kind != Some(Kind::Pool)).then(|| self.ask_ebs_volumes());
         let describe = |report: Report| {
-            volumes::describe(&mut sheet, &report);
-            latency::describe(&mut sheet, self.volumes.tracer(), &report.id);
+            volumes::describe(&mut writer, &report);
+            latency::describe(&mut writer, self.volumes.tracer(), &report.id);
         };
         self.volumes.each_report(self.volumes.ids(kind), describe).await;
-        self.ebs.describe(&mut sheet, questions.unwrap_or_default()).await;
+        self.ebs.describe(&mut writer, questions.unwrap_or_default()).await;
         if kind != Some(Kind::Disk) {
-            let space = timeout(LONGEST_WAIT_FOR_THE_POOL, self.volumes.read_pool(Pool::space));
-            volumes::describe_pool(&mut sheet, space.await.ok().and_then(Result::ok).as_ref());
+            let space = timeout(POOL_TIMEOUT, self.volumes.read_pool(Pool::space));
+            volumes::describe_pool(&mut writer, space.await.ok().and_then(Result::ok).as_ref());
         }
         let mut page = String::new();
         if let Err(error) = TextEncoder::new().encode_utf8(&self.registry.gather(), &mut page) {
             tracing::error!("cannot encode the metrics: {error}");
         }
-        sheet.append_to(&mut page);
+        writer.append_to(&mut page);
         page
     }
 
     fn ask_ebs_volumes(&self) -> Vec<(VolumeId, ebs::Question)> {
         let disks = self.volumes.staged().into_iter().filter(|it| it.id.kind() == Kind::Disk);
-        let ebs = disks.filter(|it| Node::numbered(it.disk).is_some_and(|disk| disk.is_ebs()));
+        let ebs =
+            disks.filter(|it| DeviceNode::numbered(it.disk).is_some_and(|disk| disk.is_ebs()));
         self.ebs.ask(ebs.map(|it| (it.id, it.device)), Statistics::read)
     }
 }

@@ -1,14 +1,14 @@
 //! The series of each volume, and of the pool.
 
-use super::sheet::Sheet;
+use super::text::TextWriter;
+use crate::backing::images::{ObjectName, Space};
 use crate::filesystem::Filesystem;
 use crate::id::Kind;
-use crate::pool::{ObjectName, Space};
 use crate::volume::{Report, Staged};
 
-pub fn describe(sheet: &mut Sheet, report: &Report) {
+pub fn describe(writer: &mut TextWriter, report: &Report) {
     let id = ("volume_id", report.id.as_str());
-    info(sheet, report);
+    info(writer, report);
     let usage = report.usage.as_ref();
     let gauges = [
         ("blockagent_volume_size_bytes", "The volume's size.", Some(report.size)),
@@ -32,7 +32,7 @@ pub fn describe(sheet: &mut Sheet, report: &Report) {
         ("blockagent_filesystem_used_inodes", "Inodes in use.", usage.map(|it| it.used_inodes())),
     ];
     for (name, help, value) in gauges {
-        value.into_iter().for_each(|value| sheet.gauge(name, help, &[id], value as f64));
+        value.into_iter().for_each(|value| writer.gauge(name, help, &[id], value as f64));
     }
 
     let mut problems: Vec<_> = report.problems.iter().collect();
@@ -40,21 +40,21 @@ pub fn describe(sheet: &mut Sheet, report: &Report) {
     for problem in problems {
         let severity = if problem.is_error() { "error" } else { "warning" };
         let labels = [id, ("reason", problem.reason.name()), ("severity", severity)];
-        sheet.gauge(
+        writer.gauge(
             "blockagent_volume_problem",
             "Present while the volume has this problem.",
             &labels,
             1.0,
         );
     }
-    if let (Some(staged), Some(reading)) = (&report.staged, &report.reading) {
-        counters(sheet, staged, &reading.counters);
+    if let (Some(staged), Some(stats)) = (&report.staged, &report.stats) {
+        counters(writer, staged, &stats.counters);
     }
 }
 
 /// `space` is `None` while the pool is unavailable.
-pub fn describe_pool(sheet: &mut Sheet, space: Option<&Space>) {
-    sheet.gauge(
+pub fn describe_pool(writer: &mut TextWriter, space: Option<&Space>) {
+    writer.gauge(
         "blockagent_pool_up",
         "Whether the pool is there, and answers.",
         &[],
@@ -78,11 +78,11 @@ pub fn describe_pool(sheet: &mut Sheet, space: Option<&Space>) {
         ("blockagent_pool_volumes", "Volumes in the pool.", space.volumes as u64),
         ("blockagent_pool_snapshots", "Snapshots in the pool.", space.snapshots as u64),
     ];
-    gauges.into_iter().for_each(|(name, help, value)| sheet.gauge(name, help, &[], value as f64));
+    gauges.into_iter().for_each(|(name, help, value)| writer.gauge(name, help, &[], value as f64));
 }
 
 /// One series for each volume, so that a join on `volume_id` is always one to one.
-fn info(sheet: &mut Sheet, report: &Report) {
+fn info(writer: &mut TextWriter, report: &Report) {
     let (record, staged) =
         (report.entry.as_ref().map(|entry| &entry.record), report.staged.as_ref());
     let claim = record.and_then(|record| record.claim.as_ref());
@@ -101,11 +101,11 @@ fn info(sheet: &mut Sheet, report: &Report) {
         ("pod_namespace", pod.map_or("", |it| &it.namespace)),
         ("pod_name", &pod_name),
     ];
-    sheet.gauge("blockagent_volume_info", "What a volume is, and whose.", &labels, 1.0);
+    writer.gauge("blockagent_volume_info", "What a volume is, and whose.", &labels, 1.0);
 }
 
 /// The kernel's own counts, since the stage. They come from memory, so a hung device has them too.
-fn counters(sheet: &mut Sheet, staged: &Staged, now: &[u64]) {
+fn counters(writer: &mut TextWriter, staged: &Staged, now: &[u64]) {
     if now.len() < 17 {
         return;
     }
@@ -125,20 +125,20 @@ fn counters(sheet: &mut Sheet, staged: &Staged, now: &[u64]) {
     ];
     for (op, requests, sectors, time) in operations {
         let labels = [id, ("op", op)];
-        sheet.counter(
+        writer.counter(
             "blockagent_device_operations_total",
             "Completed requests.",
             &labels,
             since(requests) as f64,
         );
-        sheet.counter(
+        writer.counter(
             "blockagent_device_time_seconds_total",
             "Time spent on requests.",
             &labels,
             seconds(time),
         );
         if let Some(sectors) = sectors {
-            sheet.counter(
+            writer.counter(
                 "blockagent_device_bytes_total",
                 "Bytes in completed requests.",
                 &labels,
@@ -146,8 +146,8 @@ fn counters(sheet: &mut Sheet, staged: &Staged, now: &[u64]) {
             );
         }
     }
-    sheet.gauge("blockagent_device_in_flight", "Requests under way.", &[id], now[8] as f64);
-    sheet.counter(
+    writer.gauge("blockagent_device_in_flight", "Requests under way.", &[id], now[8] as f64);
+    writer.counter(
         "blockagent_device_busy_seconds_total",
         "Time with a request under way.",
         &[id],

@@ -14,19 +14,19 @@ use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
-use super::{ConfinedPath, Error, MountOptions, MountRoot, Occupant, OptionError};
+use super::{ConfinedPath, Error, MountOptions, OpenMount, OptionError, PathState};
 use crate::device::{BlockDevice, DeviceNumber};
 use crate::lock;
 use crate::sys::{self, Doing, Failure};
 
 /// What a mount needs beneath it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
+pub enum MountPointType {
     Folder,
     File,
 }
 
-impl fmt::Display for Shape {
+impl fmt::Display for MountPointType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Folder => "a directory",
@@ -36,13 +36,13 @@ impl fmt::Display for Shape {
 }
 
 /// Options that the kernel has accepted, before any device is involved.
-pub struct Prepared {
+pub struct MountContext {
     context: OwnedFd,
     filesystem: &'static str,
     flags: MountAttrFlags,
 }
 
-impl Prepared {
+impl MountContext {
     /// `ours` are the agent's own options, which come first.
     pub fn new(
         filesystem: &'static str,
@@ -70,31 +70,31 @@ impl Prepared {
         Ok(Self { context, filesystem, flags: flags(options, read_only) })
     }
 
-    pub fn mount(self, device: &BlockDevice) -> Result<Detached, Error> {
+    pub fn mount(self, device: &BlockDevice) -> Result<DetachedMount, Error> {
         let Self { context, filesystem, flags } = self;
         // By its real name, which other tools read back from the mount table.
         let mounted = mount::fsconfig_set_string(&context, "source", device.node.path())
             .and_then(|()| mount::fsconfig_create(&context))
             .and_then(|()| mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags));
         let refused =
-            |reason| Error::Refused { device: device.lasting_name.clone(), filesystem, reason };
+            |reason| Error::Refused { device: device.stable_path.clone(), filesystem, reason };
         let mount = mounted.map_err(|errno| refused(complaint(&context, errno)))?;
         crate::crash::point("mount.made");
-        let detached = Detached { mount, shape: Shape::Folder };
+        let detached = DetachedMount { mount, shape: MountPointType::Folder };
         detached.root(device.node.number)?;
         Ok(detached)
     }
 }
 
 /// A mount that is at no path yet. Dropping it unmounts it.
-pub struct Detached {
+pub struct DetachedMount {
     mount: OwnedFd,
-    shape: Shape,
+    shape: MountPointType,
 }
 
-impl Detached {
+impl DetachedMount {
     pub fn bind_folder(
-        origin: &MountRoot,
+        origin: &OpenMount,
         options: &MountOptions,
         read_only: bool,
     ) -> Result<Self, Failure> {
@@ -103,20 +103,20 @@ impl Detached {
             options.atime.map_or(MountAttrFlags::empty(), |_| MountAttrFlags::MOUNT_ATTR__ATIME);
         sys::fs::mount_setattr(&mount, flags(options, read_only), clear)
             .doing("set mount flags")?;
-        Ok(Self { mount, shape: Shape::Folder })
+        Ok(Self { mount, shape: MountPointType::Folder })
     }
 
     /// No mount flag stops writes to a device: for that, the device itself must be read-only.
     pub fn bind_device(device: &BlockDevice) -> Result<Self, Failure> {
         let mount = clone_mount(&device.file).doing(format_args!("bind {}", device.node))?;
-        Ok(Self { mount, shape: Shape::File })
+        Ok(Self { mount, shape: MountPointType::File })
     }
 
-    pub fn root(&self, device: DeviceNumber) -> Result<MountRoot, Failure> {
+    pub fn root(&self, device: DeviceNumber) -> Result<OpenMount, Failure> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let open = || {
             let dir = rustix::fs::openat(&self.mount, ".", flags, Mode::empty())?;
-            MountRoot::prove(dir.into(), device)?.ok_or(io::Error::other("it is on another device"))
+            OpenMount::prove(dir.into(), device)?.ok_or(io::Error::other("it is on another device"))
         };
         open().doing("open the new mount")
     }
@@ -144,9 +144,9 @@ impl Detached {
 
 impl ConfinedPath {
     /// Fails unless a mount could be attached here. Returns whether the mount point exists.
-    pub fn check_vacant(&self, shape: Shape) -> Result<bool, Error> {
-        match self.occupant()? {
-            Occupant::Nothing => Ok(false),
+    pub fn check_vacant(&self, shape: MountPointType) -> Result<bool, Error> {
+        match self.state()? {
+            PathState::Nothing => Ok(false),
             _ => self.open_vacant(shape).map(|_| true),
         }
     }
@@ -177,11 +177,11 @@ impl ConfinedPath {
         }
     }
 
-    fn make(&self, shape: Shape) -> io::Result<bool> {
+    fn make(&self, shape: MountPointType) -> io::Result<bool> {
         let (parent, name) = (&self.parent, &self.name);
         let made = match shape {
-            Shape::Folder => rustix::fs::mkdirat(parent, name, Mode::from(0o750)),
-            Shape::File => {
+            MountPointType::Folder => rustix::fs::mkdirat(parent, name, Mode::from(0o750)),
+            MountPointType::File => {
                 rustix::fs::mknodat(parent, name, FileType::RegularFile, Mode::from(0o600), 0)
             }
         };
@@ -191,7 +191,7 @@ impl ConfinedPath {
         }
     }
 
-    fn open_vacant(&self, shape: Shape) -> Result<OwnedFd, Error> {
+    fn open_vacant(&self, shape: MountPointType) -> Result<OwnedFd, Error> {
         let path = self.path().to_owned();
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let opened = rustix::fs::openat2(
@@ -207,12 +207,12 @@ impl ConfinedPath {
         };
         let stat = rustix::fs::fstat(&point).doing(format_args!("examine {self}"))?;
         let empty = match (shape, FileType::from_raw_mode(stat.st_mode)) {
-            (Shape::File, FileType::RegularFile) => stat.st_size == 0,
-            (Shape::Folder, FileType::Directory) => fs::read_dir(sys::fd_path(&point))
+            (MountPointType::File, FileType::RegularFile) => stat.st_size == 0,
+            (MountPointType::Folder, FileType::Directory) => fs::read_dir(sys::fd_path(&point))
                 .doing(format_args!("list {self}"))?
                 .next()
                 .is_none(),
-            _ => return Err(Error::WrongShape { path, wanted: shape }),
+            _ => return Err(Error::WrongType { path, wanted: shape }),
         };
         if empty { Ok(point) } else { Err(Error::NotEmpty { path }) }
     }

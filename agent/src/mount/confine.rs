@@ -10,8 +10,8 @@ use rustix::io::Errno;
 
 use crate::sys::{Doing, Failure};
 
-const LONGEST_PATH: usize = 4095;
-const LONGEST_NAME: usize = 255;
+const MAX_PATH_BYTES: usize = 4095;
+const MAX_NAME_BYTES: usize = 255;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PathError {
@@ -23,7 +23,7 @@ pub enum PathError {
     System(#[from] Failure),
 }
 
-pub struct Roots(pub Vec<PathBuf>);
+pub struct MountRoots(pub Vec<PathBuf>);
 
 /// A name in an open folder that lies beneath a mount root. Whatever is renamed or linked
 /// afterwards, calls made through it stay in that folder.
@@ -46,7 +46,7 @@ impl fmt::Display for ConfinedPath {
     }
 }
 
-impl Roots {
+impl MountRoots {
     /// `field` names the path in errors.
     pub fn confine(&self, field: &'static str, given: &Path) -> Result<ConfinedPath, PathError> {
         let refused = |problem: &str| PathError::Refused {
@@ -131,7 +131,7 @@ fn tidy(path: &Path) -> Result<PathBuf, &'static str> {
         Err("is not absolute. Start it with a slash")
     } else if bytes.contains(&0) {
         Err("holds a NUL byte. Remove it")
-    } else if bytes.len() > LONGEST_PATH || path.iter().any(|name| name.len() > LONGEST_NAME) {
+    } else if bytes.len() > MAX_PATH_BYTES || path.iter().any(|name| name.len() > MAX_NAME_BYTES) {
         Err("is too long. Linux allows 255 bytes a name and 4095 a path")
     } else if path.components().any(|part| part == Component::ParentDir) {
         Err("holds `..`. Use the real path")
@@ -154,8 +154,8 @@ mod tests {
         fs::write(top.join("real/file"), "").unwrap();
         symlink("real", top.join("root")).unwrap();
         symlink("pod", top.join("real/link")).unwrap();
-        let roots = Roots(vec![top.join("root"), "/".into()]);
-        let strict = Roots(vec![top.join("root")]);
+        let roots = MountRoots(vec![top.join("root"), "/".into()]);
+        let strict = MountRoots(vec![top.join("root")]);
 
         for path in ["root/a", "root//pod/./a/", "real/pod/a"] {
             let confined = strict.confine("path", &top.join(path)).unwrap();

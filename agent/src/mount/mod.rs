@@ -2,18 +2,18 @@
 
 mod attach;
 mod confine;
-mod occupant;
 mod options;
+mod path_state;
 #[cfg(test)]
 mod property_tests;
 pub mod table;
 
 use std::path::PathBuf;
 
-pub use attach::{Detached, Prepared, Shape};
-pub use confine::{ConfinedPath, PathError, Roots};
-pub use occupant::{MountRoot, Mounted, Occupant};
+pub use attach::{DetachedMount, MountContext, MountPointType};
+pub use confine::{ConfinedPath, MountRoots, PathError};
 pub use options::{MountOptions, OptionError};
+pub use path_state::{Mounted, OpenMount, PathState};
 
 use crate::sys::Failure;
 
@@ -28,7 +28,7 @@ pub enum Error {
     )]
     NotEmpty { path: PathBuf },
     #[error("{path} is not {wanted}. Move it away, or use another path")]
-    WrongShape { path: PathBuf, wanted: Shape },
+    WrongType { path: PathBuf, wanted: MountPointType },
     #[error(
         "something else is mounted at {path}. Use another path, or unmount that if nothing needs it"
     )]

@@ -2,9 +2,9 @@
 
 use rustix::mount::MountAttrFlags as Attr;
 
-const MOST_OPTIONS: usize = 64;
+const MAX_OPTIONS: usize = 64;
 /// fsconfig's limit on a key or a value.
-const LONGEST_OPTION: usize = 255;
+const MAX_OPTION_BYTES: usize = 255;
 
 /// Every filesystem takes these. In all lists, `key=` allows any value.
 const GENERIC: &[&str] = &[
@@ -36,7 +36,7 @@ const FORBIDDEN: &[&str] = &[
 pub enum OptionError {
     #[error("the mount option {0:?} {1}")]
     Malformed(String, &'static str),
-    #[error("there are more than {MOST_OPTIONS} mount options. Remove some")]
+    #[error("there are more than {MAX_OPTIONS} mount options. Remove some")]
     TooMany,
     #[error(
         "the mount option {0:?} is never allowed, as it names another device or path or can panic \
@@ -79,7 +79,7 @@ impl MountOptions {
         for entry in entries {
             for option in split(entry)? {
                 count += 1;
-                if count > MOST_OPTIONS {
+                if count > MAX_OPTIONS {
                     return Err(OptionError::TooMany);
                 }
                 options.add(option)?;
@@ -178,7 +178,7 @@ fn split(entry: &str) -> Result<Vec<String>, OptionError> {
     let smuggles = |option: &String| option.contains(',') && !is_listed(option, GENERIC);
     if quoted {
         Err(malformed("has an unclosed quote. Close it"))
-    } else if options.iter().any(|option| option.len() > LONGEST_OPTION) {
+    } else if options.iter().any(|option| option.len() > MAX_OPTION_BYTES) {
         Err(malformed("is longer than 255 bytes. Shorten it"))
     } else if options.iter().any(|option| option.contains(char::is_control)) {
         Err(malformed("holds a control character. Remove it"))

@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use super::{MountRoot, Mounted};
-use crate::device::{DeviceNumber, Node};
+use super::{Mounted, OpenMount};
+use crate::device::{DeviceNode, DeviceNumber};
 use crate::sys::{Doing, Failure};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -26,7 +26,8 @@ impl Entry {
             return Mounted::filesystem(self.device);
         }
         let name = self.root.to_str().and_then(|root| root.strip_prefix('/'));
-        name.and_then(Node::named).map_or(Mounted::Foreign, |node| Mounted::Device(node.number))
+        name.and_then(DeviceNode::named)
+            .map_or(Mounted::Foreign, |node| Mounted::Device(node.number))
     }
 }
 
@@ -36,10 +37,10 @@ pub fn read() -> Result<Vec<Entry>, Failure> {
 }
 
 /// Opens the filesystem on `device` through any mount of it, wherever that is.
-pub fn open_any(device: DeviceNumber) -> Result<Option<MountRoot>, Failure> {
+pub fn open_any(device: DeviceNumber) -> Result<Option<OpenMount>, Failure> {
     let open = |entry: &Entry| {
         let dir = fs::File::options().read(true).custom_flags(libc::O_DIRECTORY).open(&entry.path);
-        MountRoot::prove(dir.ok()?, device).ok()?
+        OpenMount::prove(dir.ok()?, device).ok()?
     };
     Ok(read()?.iter().filter(|entry| entry.device == device).find_map(open))
 }

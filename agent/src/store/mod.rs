@@ -11,7 +11,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::sys::{Doing, Failure, found};
+use crate::sys::{Doing, Failure, if_exists};
 use crate::{crash, lock};
 
 /// A kind of record. Each kind has its own format version, so that raising one leaves the others
@@ -44,7 +44,7 @@ pub enum Error {
 
 /// Whether a change must survive a power cut. Records of live mounts need not: the mounts will not.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sync {
+pub enum Durability {
     Durable,
     Volatile,
 }
@@ -57,7 +57,7 @@ struct Versioned<T> {
 }
 
 pub fn read<T: Format>(path: &Path) -> Result<Option<T>, Error> {
-    let bytes = found(fs::read(path)).doing(format_args!("read {}", path.display()))?;
+    let bytes = if_exists(fs::read(path)).doing(format_args!("read {}", path.display()))?;
     bytes.map(|bytes| parse(path, &bytes)).transpose()
 }
 
@@ -78,16 +78,16 @@ fn parse<T: Format>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
 }
 
 /// Callers read a record before they write it, which is what keeps a newer one from being replaced.
-pub fn write<T: Format>(path: &Path, record: &T, sync: Sync) -> Result<(), Failure> {
+pub fn write<T: Format>(path: &Path, record: &T, durability: Durability) -> Result<(), Failure> {
     let draft = draft_of(path);
     let replace = || {
         let mut json = serde_json::to_vec_pretty(&Versioned { version: T::VERSION, record })?;
         json.push(b'\n');
         // Never an existing file, which could be a link to someone else's.
-        found(fs::remove_file(&draft))?;
+        if_exists(fs::remove_file(&draft))?;
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         file.write_all(&json)?;
-        if sync == Sync::Durable {
+        if durability == Durability::Durable {
             file.sync_all()?;
         }
         crash::point("record.drafted");
@@ -96,14 +96,15 @@ pub fn write<T: Format>(path: &Path, record: &T, sync: Sync) -> Result<(), Failu
     replace()
         .inspect_err(|_| drop(fs::remove_file(&draft)))
         .doing(format_args!("write {}", path.display()))?;
-    sync_parent(path, sync)
+    sync_parent(path, durability)
 }
 
 /// Returns whether there was a record.
-pub fn remove(path: &Path, sync: Sync) -> Result<bool, Failure> {
-    let removed = found(fs::remove_file(path)).doing(format_args!("remove {}", path.display()))?;
+pub fn remove(path: &Path, durability: Durability) -> Result<bool, Failure> {
+    let removed =
+        if_exists(fs::remove_file(path)).doing(format_args!("remove {}", path.display()))?;
     // Even if it had gone: whoever removed it may have been killed before the sync.
-    sync_parent(path, sync)?;
+    sync_parent(path, durability)?;
     Ok(removed.is_some())
 }
 
@@ -116,7 +117,7 @@ pub fn open_folder(dir: &Path) -> Result<Vec<PathBuf>, Failure> {
         let path = entry.doing(format_args!("list {}", dir.display()))?.path();
         match path.extension().and_then(|extension| extension.to_str()) {
             Some("json") => records.push(path),
-            Some("draft") => drop(remove(&path, Sync::Volatile)?),
+            Some("draft") => drop(remove(&path, Durability::Volatile)?),
             _ => {}
         }
     }
@@ -133,15 +134,17 @@ pub fn make_folder(dir: &Path, mode: u32) -> Result<(), Failure> {
     }
     let made = DirBuilder::new().recursive(true).mode(mode).create(dir);
     made.doing(format_args!("make the folder {}", dir.display()))?;
-    sync_parent(dir, Sync::Durable)
+    sync_parent(dir, Durability::Durable)
 }
 
 pub fn draft_of(path: &Path) -> PathBuf {
     path.with_extension("draft")
 }
 
-pub fn sync_parent(path: &Path, sync: Sync) -> Result<(), Failure> {
-    let Some(dir) = path.parent().filter(|_| sync == Sync::Durable) else { return Ok(()) };
+pub fn sync_parent(path: &Path, durability: Durability) -> Result<(), Failure> {
+    let Some(dir) = path.parent().filter(|_| durability == Durability::Durable) else {
+        return Ok(());
+    };
     lock(&SYNCED).remove(path);
     File::open(dir).and_then(|it| it.sync_all()).doing(format_args!("sync {}", dir.display()))?;
     let mut synced = lock(&SYNCED);
@@ -154,11 +157,11 @@ pub fn sync_parent(path: &Path, sync: Sync) -> Result<(), Failure> {
 
 /// Makes sure that a path which needs no change is on disk as it reads. The call that changed it may
 /// have been killed, or have failed, between its rename and its sync.
-pub fn confirm(path: &Path) -> Result<(), Failure> {
+pub fn ensure_durable(path: &Path) -> Result<(), Failure> {
     if lock(&SYNCED).contains(path) {
         return Ok(());
     }
-    match sync_parent(path, Sync::Durable) {
+    match sync_parent(path, Durability::Durable) {
         // Nothing more can reach that disk, and its volumes must stay readable.
         Err(failure) if failure.cause.raw_os_error() == Some(libc::EROFS) => Ok(()),
         synced => synced,
@@ -201,11 +204,11 @@ mod tests {
         let version = || {
             serde_json::from_slice::<serde_json::Value>(&fs::read(&path).unwrap()).unwrap()["version"].clone()
         };
-        write(&path, &Sample { size: 7 }, Sync::Volatile).unwrap();
+        write(&path, &Sample { size: 7 }, Durability::Volatile).unwrap();
         assert_eq!(version(), 1);
         let later: LaterSample = read(&path).unwrap().unwrap();
         assert_eq!(later, LaterSample { size: 7, label: String::new() });
-        write(&path, &later, Sync::Volatile).unwrap();
+        write(&path, &later, Durability::Volatile).unwrap();
         assert_eq!(version(), 2);
     }
 
@@ -215,7 +218,7 @@ mod tests {
         let (path, other) = (dir.path().join("a.json"), dir.path().join("other"));
         fs::write(&other, "keep").unwrap();
         std::os::unix::fs::symlink(&other, draft_of(&path)).unwrap();
-        write(&path, &Sample { size: 7 }, Sync::Volatile).unwrap();
+        write(&path, &Sample { size: 7 }, Durability::Volatile).unwrap();
         assert_eq!(fs::read_to_string(other).unwrap(), "keep");
     }
 
@@ -224,7 +227,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("a.json");
         assert_eq!(read::<Sample>(&path).unwrap(), None);
-        write(&path, &Sample { size: u64::MAX }, Sync::Durable).unwrap();
+        write(&path, &Sample { size: u64::MAX }, Durability::Durable).unwrap();
         assert_eq!(read(&path).unwrap(), Some(Sample { size: u64::MAX }));
         assert_eq!(open_folder(dir.path()).unwrap(), [path]);
     }

@@ -28,7 +28,7 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
 }
 
 /// Turns ENOENT, and only that, into `None`.
-pub fn found<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
+pub fn if_exists<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
     match result.map_err(Into::into) {
         Ok(value) => Ok(Some(value)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -37,7 +37,7 @@ pub fn spawn(mut command: Command, inherited: Option<BorrowedFd<'_>>) -> io::Res
 
 /// Runs `open_and_close` until it succeeds with no fork under way. Fails with EBUSY if the device
 /// stays claimed.
-pub fn claim_and_let_go(open_and_close: impl Fn() -> io::Result<()>) -> io::Result<()> {
+pub fn open_exclusively(open_and_close: impl Fn() -> io::Result<()>) -> io::Result<()> {
     loop {
         let overlapped = super::while_busy(|| {
             let finished = FINISHED.load(SeqCst);

@@ -17,7 +17,7 @@ pub fn limit() {
 }
 
 /// Runs `work`, which needs much memory for a moment, and gives that memory back to the kernel.
-pub fn give_back_after<T>(work: impl FnOnce() -> T) -> T {
+pub fn trim_after<T>(work: impl FnOnce() -> T) -> T {
     let result = work();
     #[cfg(target_env = "gnu")]
     // SAFETY: it only releases pages that are free.

@@ -19,12 +19,12 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use failure::{Doing, Failure, found};
+pub use failure::{Doing, Failure, if_exists};
 
 /// How long to wait for someone else's passing hold on a device or mount, such as udev's probe.
-pub const PATIENCE: Duration = Duration::from_secs(2);
+pub const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Repeats `attempt` while it fails with EBUSY, for up to [`PATIENCE`]. The kernel announces the
+/// Repeats `attempt` while it fails with EBUSY, for up to [`BUSY_TIMEOUT`]. The kernel announces the
 /// end of none of these holds, so this polls.
 pub fn while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     // Not by the clock: a machine that stalls keeps the holder from letting go, too.
@@ -32,7 +32,7 @@ pub fn while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T
     let mut pause = Duration::from_micros(250);
     loop {
         match attempt() {
-            Err(error) if is_busy(&error) && paused < PATIENCE => {
+            Err(error) if is_busy(&error) && paused < BUSY_TIMEOUT => {
                 std::thread::sleep(pause);
                 paused += pause;
                 pause = (pause * 2).min(Duration::from_millis(50));
@@ -79,14 +79,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stall_does_not_use_up_the_patience_for_a_busy_device() {
+    fn a_stall_does_not_use_up_the_timeout_for_a_busy_device() {
         let mut attempts = 0;
         let result = while_busy(|| {
             attempts += 1;
             if attempts > 1 {
                 return Ok(());
             }
-            std::thread::sleep(PATIENCE);
+            std::thread::sleep(BUSY_TIMEOUT);
             Err(io::ErrorKind::ResourceBusy.into())
         });
         result.unwrap();

@@ -25,18 +25,18 @@ pub use program::{Program, Programs, Tool, Unusable};
 pub use scope::launch_if_asked;
 
 use crate::id::VolumeId;
-use crate::sys::{self, Doing, Failure, found};
+use crate::sys::{self, Doing, Failure, if_exists};
 use crate::{lock, store};
 
-const MOST_AT_ONCE: usize = 16;
-const LONGEST_WAIT_FOR_A_SLOT: Duration = Duration::from_secs(60);
+const MAX_RUNNING: usize = 16;
+const SLOT_TIMEOUT: Duration = Duration::from_secs(60);
 const OUTPUT_TAIL_BYTES: u64 = 600;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Unusable(#[from] Unusable),
-    #[error("{MOST_AT_ONCE} mkfs or fsck programs are running already; try again")]
+    #[error("{MAX_RUNNING} mkfs or fsck programs are running already; try again")]
     TooMany,
     #[error("{tool} was killed by signal {signal}; try again")]
     Killed { tool: Tool, signal: i32 },
@@ -128,7 +128,7 @@ impl Tools {
     pub fn wait_for_orphan(&self, id: &VolumeId) -> Result<(), Failure> {
         let path = self.dir.join(id.file_name());
         let wait = || {
-            let Some(output) = found(File::open(&path))? else { return Ok(()) };
+            let Some(output) = if_exists(File::open(&path))? else { return Ok(()) };
             if output.try_lock().is_err() {
                 tracing::warn!(volume_id = %id, "waiting for a tool that an earlier agent started");
                 output.lock()?;
@@ -139,9 +139,8 @@ impl Tools {
     }
 
     fn take_slot(&self) -> Result<Slot<'_>, Error> {
-        let full = |running: &mut usize| *running >= MOST_AT_ONCE;
-        let waited =
-            self.slot_freed.wait_timeout_while(lock(&self.running), LONGEST_WAIT_FOR_A_SLOT, full);
+        let full = |running: &mut usize| *running >= MAX_RUNNING;
+        let waited = self.slot_freed.wait_timeout_while(lock(&self.running), SLOT_TIMEOUT, full);
         match waited {
             Ok((mut running, wait)) if !wait.timed_out() => *running += 1,
             _ => return Err(Error::TooMany),

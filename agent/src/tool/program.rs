@@ -13,7 +13,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::lock;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const LONGEST_TRIAL: Duration = Duration::from_secs(10);
+const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Tool {
@@ -136,7 +136,7 @@ fn ask_version(tool: Tool, path: &Path) -> io::Result<String> {
     let mut child = super::start_plainly(path, &args, &output, None)?;
     let start = Instant::now();
     while child.try_wait()?.is_none() {
-        if start.elapsed() > LONGEST_TRIAL {
+        if start.elapsed() > VERSION_TIMEOUT {
             child.kill()?;
             child.wait()?;
             return Err(io::ErrorKind::TimedOut.into());

@@ -22,7 +22,7 @@ use crate::id::VolumeId;
 
 /// The launcher's `argv[0]`.
 const LAUNCHER: &str = "blockagent-launcher";
-const LONGEST_WAIT_FOR_SYSTEMD: Duration = Duration::from_secs(60);
+const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) fn is_available() -> bool {
     sd_notify::booted().unwrap_or(false)
@@ -83,8 +83,7 @@ fn enter_scope(memory_limit: &OsStr, id: &OsStr, program: &Path) -> anyhow::Resu
         Ok(())
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let entered =
-        runtime.block_on(async { tokio::time::timeout(LONGEST_WAIT_FOR_SYSTEMD, enter).await });
+    let entered = runtime.block_on(async { tokio::time::timeout(SYSTEMD_TIMEOUT, enter).await });
     entered.with_context(|| format!("systemd did not start {name}"))?
 }
 

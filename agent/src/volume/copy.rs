@@ -1,14 +1,14 @@
 //! Copies a volume or a snapshot as it was at one moment.
 
 use super::{Error, Reason, Staged, Volumes};
+use crate::backing::images::{self, Draft, Image, Progress};
 use crate::device::BlockDevice;
 use crate::id::{Kind, VolumeId};
-use crate::mount::{MountRoot, table};
-use crate::pool::{self, Draft, Image, Progress};
+use crate::mount::{OpenMount, table};
 
 impl Volumes {
     /// The copy has all that had been written to the source by that moment.
-    pub(super) fn copy_at_rest(
+    pub fn copy_at_rest(
         &self,
         id: &VolumeId,
         image: &Image,
@@ -42,11 +42,11 @@ impl Volumes {
         if draft.shares_blocks {
             return Ok(copy(&|| true)?);
         }
-        let before = device.node.settled_writes();
-        let is_still = || before.is_some() && device.node.settled_writes() == before;
+        let before = device.node.sectors_written_if_idle();
+        let is_still = || before.is_some() && device.node.sectors_written_if_idle() == before;
         match copy(&is_still) {
             Ok(()) if is_still() => Ok(()),
-            Ok(()) | Err(pool::Error::Stopped) => Err(Error::Torn),
+            Ok(()) | Err(images::Error::Stopped) => Err(Error::Torn),
             Err(error) => Err(error.into()),
         }
     }
@@ -56,7 +56,7 @@ impl Volumes {
         &self,
         staged: Option<&Staged>,
         device: &BlockDevice,
-    ) -> Result<Option<MountRoot>, Error> {
+    ) -> Result<Option<OpenMount>, Error> {
         if let Some(staged) = staged {
             if staged.filesystem.is_none() || staged.read_only {
                 return Ok(None);
@@ -67,8 +67,8 @@ impl Volumes {
             }
         }
         match table::open_any(device.node.number)? {
-            None if !device.is_unclaimed()? => {
-                Err(pool::Error::StillInUse(device.node.clone()).into())
+            None if !device.can_open_exclusively()? => {
+                Err(crate::device::loops::Error::StillInUse(device.node.clone()).into())
             }
             root => Ok(root),
         }

@@ -6,11 +6,12 @@ use blockagent_proto::size::Size;
 
 use super::Problem;
 use super::problem::way_out_of_a_full_pool;
-use crate::device::{self, Node};
+use crate::backing::images;
+use crate::device::{self, DeviceNode};
 use crate::id::VolumeId;
 use crate::mount::{self, OptionError, PathError};
 use crate::sys::Failure;
-use crate::{filesystem, pool, store};
+use crate::{filesystem, store};
 
 const SHORTEN_THE_FREEZE: &str = "Stop the source's workload first, raise pool.freeze_seconds, or \
      keep the pool on XFS with reflink";
@@ -61,11 +62,11 @@ pub enum Error {
     #[error(
         "{disk} is in use by the host: {holder}. Check the id. Only if the host no longer needs it, release it there"
     )]
-    HostUses { disk: Node, holder: String },
+    HostUses { disk: DeviceNode, holder: String },
     #[error("{disk} is in use as the volume {other}. Use that id, or unstage it first")]
-    Alias { disk: Node, other: VolumeId },
+    Alias { disk: DeviceNode, other: VolumeId },
     #[error("{0} is a read-only device. Stage it read-only, or make it writable")]
-    ReadOnlyDevice(Node),
+    ReadOnlyDevice(DeviceNode),
     #[error(
         "an offline growth of its filesystem was cut short. Stage it writable, which checks it"
     )]
@@ -97,12 +98,12 @@ pub enum Error {
         "{disk} has {} and has not grown to {} yet. Grow the disk where it is provided, or wait for \
          that to finish, and try again", Size(*size), Size(*wanted)
     )]
-    NotGrown { disk: Node, size: u64, wanted: u64 },
+    NotGrown { disk: DeviceNode, size: u64, wanted: u64 },
     #[error(
         "the disk has grown, but the partition {0} does not reach its end. Look up the disk's \
          present name with blockctl devices, grow that with growpart, and try again"
     )]
-    PartitionNotGrown(Node),
+    PartitionNotGrown(DeviceNode),
     #[error(
         "growing its filesystem to {} has failed before, and is not tried again. The agent's log \
          says why. Lower the claim's request, or remove the cause and run blockctl grow --retry",
@@ -142,7 +143,7 @@ pub enum Error {
     #[error(transparent)]
     Mount(#[from] mount::Error),
     #[error(transparent)]
-    Pool(#[from] pool::Error),
+    Pool(#[from] images::Error),
     #[error(transparent)]
     Record(#[from] store::Error),
     #[error(transparent)]
@@ -152,7 +153,7 @@ pub enum Error {
 impl Error {
     /// Whether a change among the devices could put it right.
     pub fn awaits_device(&self) -> bool {
-        matches!(self, Self::Device(error) if error.is_absence())
+        matches!(self, Self::Device(error) if error.is_absent())
             || matches!(self, Self::NotGrown { .. })
     }
 }
@@ -166,5 +167,11 @@ impl From<PathError> for Error {
 impl From<OptionError> for Error {
     fn from(error: OptionError) -> Self {
         Self::Mount(error.into())
+    }
+}
+
+impl From<device::loops::Error> for Error {
+    fn from(error: device::loops::Error) -> Self {
+        Self::Pool(error.into())
     }
 }

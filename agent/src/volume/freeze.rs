@@ -14,18 +14,19 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Error;
-use crate::device::{BlockDevice, Instance};
+use crate::backing::images;
+use crate::backing::images::{Draft, Image, TRIAL_BYTES};
+use crate::device::{BlockDevice, DeviceInstance};
 use crate::id::VolumeId;
-use crate::mount::{MountRoot, table};
-use crate::pool::{Draft, Image, TRIAL_BYTES};
-use crate::store::{self, Sync};
+use crate::mount::{OpenMount, table};
+use crate::store::{self, Durability};
 use crate::sys::{self, Doing, Failure};
-use crate::{crash, lock, pool};
+use crate::{crash, lock};
 
 #[derive(Serialize, Deserialize)]
 struct Frozen {
     id: VolumeId,
-    device: Instance,
+    device: DeviceInstance,
 }
 
 impl store::Format for Frozen {
@@ -33,7 +34,7 @@ impl store::Format for Frozen {
 }
 
 /// Bytes a second that any disk copies, so that less data than this needs no trial.
-const SLOWEST_COPY: f64 = (16 << 20) as f64;
+const MIN_COPY_RATE: f64 = (16 << 20) as f64;
 /// A trial is short, so only a copy that it puts at this many times the limit cannot fit.
 const TRIAL_MARGIN: u32 = 2;
 
@@ -107,7 +108,7 @@ impl Freezer {
     }
 
     /// Fails if copying `source` into `draft` is not worth a freeze.
-    pub(super) fn plan(&self, draft: &Draft<'_>, source: &Image) -> Result<Attempt, Error> {
+    pub fn plan(&self, draft: &Draft<'_>, source: &Image) -> Result<Attempt, Error> {
         let (limit_seconds, data_bytes) = (self.limit.as_secs_f64(), source.data_bytes()?);
         let conditions =
             Conditions { limit_seconds, data_bytes, shares_blocks: draft.shares_blocks };
@@ -119,7 +120,7 @@ impl Freezer {
         }
         if !draft.shares_blocks
             && data_bytes > TRIAL_BYTES
-            && data_bytes as f64 > limit_seconds * SLOWEST_COPY
+            && data_bytes as f64 > limit_seconds * MIN_COPY_RATE
         {
             let needed = draft.time_to_copy(source)?;
             if needed > self.limit * TRIAL_MARGIN {
@@ -134,19 +135,19 @@ impl Freezer {
     }
 
     /// Drops the record of a failed copy into `id`.
-    pub(super) fn forget(&self, id: &VolumeId) -> Result<(), Failure> {
-        store::remove(&self.failed_path(id), Sync::Volatile).map(drop)
+    pub fn forget(&self, id: &VolumeId) -> Result<(), Failure> {
+        store::remove(&self.failed_path(id), Durability::Volatile).map(drop)
     }
 
     /// Runs `copy` while the filesystem is frozen. Returns false, without running it, if the
     /// filesystem has shut down or someone else has frozen it.
-    pub(super) fn hold_still(
+    pub fn hold_still(
         &self,
         id: &VolumeId,
         device: &BlockDevice,
-        root: &MountRoot,
+        root: &OpenMount,
         attempt: &Attempt,
-        copy: impl FnOnce(&dyn Fn() -> bool) -> Result<(), pool::Error>,
+        copy: impl FnOnce(&dyn Fn() -> bool) -> Result<(), images::Error>,
     ) -> Result<bool, Error> {
         if *lock(&self.stopping) {
             return Err(Error::Stopping);
@@ -155,11 +156,11 @@ impl Freezer {
         store::write(
             &path,
             &Frozen { id: id.clone(), device: device.node.instance() },
-            Sync::Volatile,
+            Durability::Volatile,
         )?;
         crash::point("freeze.recorded");
         if let Err(error) = sys::fs::freeze(root.dir()) {
-            store::remove(&path, Sync::Volatile)?;
+            store::remove(&path, Durability::Volatile)?;
             return match error.raw_os_error() {
                 Some(libc::EBUSY | libc::EIO) => Ok(false),
                 _ => Err(Failure::new("freeze the source", error).into()),
@@ -181,7 +182,7 @@ impl Freezer {
                 thread::Builder::new().name("thaw".into()).spawn_scoped(scope, thaw_in_time)
             else {
                 return (
-                    Err(pool::Error::Stopped),
+                    Err(images::Error::Stopped),
                     sys::fs::thaw(root.dir()).map(|_| (false, true)),
                 );
             };
@@ -194,19 +195,19 @@ impl Freezer {
         });
         let (in_time, was_frozen) = thawed.doing("thaw the source")?;
         crash::point("freeze.thawed");
-        store::remove(&path, Sync::Volatile)?;
+        store::remove(&path, Durability::Volatile)?;
 
         let error = match result {
             _ if !in_time && *lock(&self.stopping) => return Err(Error::Stopping),
             _ if !in_time => Error::FreezeExpired(self.limit.as_secs_f64()),
             Ok(()) if !was_frozen => return Err(Error::Torn),
-            Err(error @ pool::Error::System(_)) => error.into(),
+            Err(error @ images::Error::System(_)) => error.into(),
             // A lack of room refuses the next attempt by itself.
             result => return Ok(result.map(|()| true)?),
         };
         let failed = FailedCopy { conditions: attempt.conditions, error: error.to_string() };
         store::make_folder(&self.failed_dir, 0o700)?;
-        store::write(&attempt.path, &failed, Sync::Volatile)?;
+        store::write(&attempt.path, &failed, Durability::Volatile)?;
         Err(error)
     }
 
@@ -226,7 +227,7 @@ fn thaw_recorded(path: &Path) -> Result<(), Error> {
                 crash::point("freeze.abandoned_thawed");
             }
             // A frozen filesystem keeps its claim on the device even with no mount left.
-            None if !BlockDevice::open(&node)?.is_unclaimed()? => {
+            None if !BlockDevice::open(&node)?.can_open_exclusively()? => {
                 tracing::error!(
                     volume_id = %id,
                     "a copy may have left the filesystem on {node} frozen, and no mount of it can \
@@ -237,6 +238,6 @@ fn thaw_recorded(path: &Path) -> Result<(), Error> {
             _ => {}
         }
     }
-    store::remove(path, Sync::Volatile)?;
+    store::remove(path, Durability::Volatile)?;
     Ok(())
 }

@@ -1,12 +1,12 @@
 //! Mounting a sparse volume while its pool has little or no space left.
 
 use super::{Error, Volumes};
-use crate::pool::{Entry, Space};
+use crate::backing::images::{Entry, Space};
 use crate::{filesystem, mount};
 
 impl Volumes {
     /// Frees some of the pool's headroom if the mount may need it. Returns whether it may.
-    pub(super) fn make_room_to_mount(&self, entry: Option<&Entry>) -> bool {
+    pub fn make_room_to_mount(&self, entry: Option<&Entry>) -> bool {
         let Some(space) = self.space_if_sparse(entry).filter(|it| it.is_short()) else {
             return false;
         };
@@ -17,7 +17,7 @@ impl Volumes {
     }
 
     /// The kernel and the tools see a full pool only as I/O errors, and their advice would mislead.
-    pub(super) fn blame_full_pool(&self, entry: Option<&Entry>, error: Error) -> Error {
+    pub fn blame_full_pool(&self, entry: Option<&Entry>, error: Error) -> Error {
         use filesystem::Error::{NeedsRepair, System, ToolFailed};
         let may_be_a_failed_write = matches!(
             error,

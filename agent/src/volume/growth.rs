@@ -1,20 +1,20 @@
 //! Grows a volume's filesystem, mounted or not, and remembers a growth that failed.
 
 use super::backing::Origin;
-use super::{Done, Error, Volumes};
-use crate::filesystem::{self, Live, Workbench};
+use super::{Error, Outcome, Volumes};
+use crate::backing::images;
+use crate::filesystem::{self, MountedFilesystem, UnmountedDevice};
 use crate::id::VolumeId;
-use crate::pool;
 use crate::tool::{self, Tool};
 
 pub const NOT_GROWN: &str = "the filesystem is smaller than its device";
 
 impl Volumes {
-    pub(super) fn grow_mounted(
+    pub fn grow_mounted(
         &self,
         id: &VolumeId,
         origin: &mut Origin,
-        live: &Live<'_>,
+        live: &MountedFilesystem<'_>,
     ) -> Result<(), Error> {
         if live.fills_device()? {
             return Ok(());
@@ -27,7 +27,7 @@ impl Volumes {
         if origin.entry().is_some_and(|entry| !entry.record.preallocated) {
             let (needed, available) = (live.bytes_to_write()?, self.pool.filesystem_space()?.free);
             if needed > available {
-                return Err(pool::Error::NoRoom { needed, available }.into());
+                return Err(images::Error::NoRoom { needed, available }.into());
             }
         }
         let grown = live.grow();
@@ -39,11 +39,11 @@ impl Volumes {
 
     /// For a filesystem that has just been unmounted cleanly. Fails only if that is unfit to mount.
     /// One that merely stays small is a warning.
-    pub(super) fn grow_offline(
+    pub fn grow_offline(
         &self,
-        bench: &Workbench<'_>,
+        bench: &UnmountedDevice<'_>,
         origin: &mut Origin,
-        done: &mut Done,
+        done: &mut Outcome,
     ) -> Result<(), Error> {
         if let Err(error) = self.begin_offline_growth(bench, origin) {
             self.tolerate_failed_growth(bench, origin, error, done);
@@ -59,7 +59,7 @@ impl Volumes {
 
     fn begin_offline_growth(
         &self,
-        bench: &Workbench<'_>,
+        bench: &UnmountedDevice<'_>,
         origin: &mut Origin,
     ) -> Result<(), Error> {
         bench.program(Tool::Resize2fs)?;
@@ -74,10 +74,10 @@ impl Volumes {
 
     fn tolerate_failed_growth(
         &self,
-        bench: &Workbench<'_>,
+        bench: &UnmountedDevice<'_>,
         origin: &mut Origin,
         error: Error,
-        done: &mut Done,
+        done: &mut Outcome,
     ) {
         let size = bench.device.node.size();
         let is_remembered = matches!(&error, Error::Filesystem(it) if has_failed(it))

@@ -3,17 +3,17 @@
 use std::path::Path;
 
 use super::{Error, Staged, Volumes};
-use crate::device::{BlockDevice, Node};
+use crate::device::{BlockDevice, DeviceNode};
 use crate::mount::table::{self, Entry};
 
 impl BlockDevice {
     /// Fails if any part of this whole disk is mounted, mapped or otherwise claimed.
-    pub(super) fn check_unused_by_host(&self) -> Result<(), Error> {
-        if self.is_unclaimed()? {
+    pub fn check_unused_by_host(&self) -> Result<(), Error> {
+        if self.can_open_exclusively()? {
             return Ok(());
         }
         let (disk, mounts) = (&self.node, table::read().unwrap_or_default());
-        let describe = |node: &Node| {
+        let describe = |node: &DeviceNode| {
             let mount = mounts.iter().find(|entry| entry.device == node.number);
             mount.map(|it| mounted_at(node, it)).or_else(|| held(node))
         };
@@ -26,12 +26,12 @@ impl BlockDevice {
 impl Volumes {
     /// For a device that has been staged already, which its own filesystem or a pod's LVM may have
     /// claimed. So only what is surely the host's is refused. Returns whether `device` is claimed.
-    pub(super) fn check_not_taken_by_host(
+    pub fn check_not_taken_by_host(
         &self,
         device: &BlockDevice,
         staged: &Staged,
     ) -> Result<bool, Error> {
-        let is_claimed = !device.is_unclaimed()?;
+        let is_claimed = !device.can_open_exclusively()?;
         if !is_claimed && staged.partition == 0 {
             return Ok(false);
         }
@@ -55,7 +55,7 @@ impl Volumes {
     }
 
     /// A raw volume has no mount that would keep the host away until a pod gets it.
-    pub(super) fn check_idle_raw_volume(&self, staged: &Staged) -> Result<(), Error> {
+    pub fn check_idle_raw_volume(&self, staged: &Staged) -> Result<(), Error> {
         if staged.filesystem.is_none() && staged.publications.is_empty() {
             self.check_not_taken_by_host(&self.open_staged(staged)?, staged)?;
         }
@@ -63,10 +63,10 @@ impl Volumes {
     }
 }
 
-fn mounted_at(node: &Node, mount: &Entry) -> String {
+fn mounted_at(node: &DeviceNode, mount: &Entry) -> String {
     format!("{node} is mounted at {}", mount.path.display())
 }
 
-fn held(node: &Node) -> Option<String> {
+fn held(node: &DeviceNode) -> Option<String> {
     Some(format!("{node} is held by {}", node.holders().first()?))
 }

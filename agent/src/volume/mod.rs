@@ -10,33 +10,22 @@
 //! Records say what was asked for; the kernel says what is so. A record is written before the mount
 //! that it describes, so whatever a crash leaves can be found.
 
-mod backing;
-mod check;
-mod copy;
-mod error;
-mod expand;
-mod freeze;
-mod full_pool;
-mod growth;
-mod host_use;
-mod looks;
-mod maintenance;
-mod marks;
-mod owner;
-mod pool_reader;
-mod prepare;
-mod problem;
-mod provision;
-mod publish;
-pub mod queue;
-mod registry;
-mod repair;
-mod report;
-pub mod request;
-mod stack;
-mod stage;
-mod teardown;
-mod trim;
+pub mod backing;
+pub mod copy;
+pub mod error;
+pub mod freeze;
+pub mod fsck;
+pub mod full_pool;
+pub mod growth;
+pub mod health;
+pub mod host_use;
+pub mod mounts;
+pub mod pool_reader;
+pub mod prepare;
+pub mod problem;
+pub mod registry;
+pub mod stack;
+pub mod views;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -44,60 +33,61 @@ use std::time::Duration;
 
 pub use error::Error;
 pub use freeze::Freezer;
+pub use health::Report;
 pub use problem::{Problem, Reason};
 pub use registry::Staged;
-pub use report::Report;
 
-use self::check::FailedChecks;
-use self::looks::Looks;
-use self::marks::Marks;
+use self::fsck::FailedChecks;
 use self::pool_reader::PoolReader;
-use self::queue::Queue;
 use self::registry::Registry;
-use self::trim::Trimmer;
-use crate::config::{self, Config};
+use crate::backing::disk::history::HistoryFiles;
+use crate::backing::images::Pool;
+use crate::daemon::config::{self, Config};
 use crate::device::Inventory;
+use crate::device::loops;
 use crate::id::VolumeId;
 use crate::latency::Tracer;
-use crate::mount::Roots;
-use crate::pool::views::Views;
-use crate::pool::{Pool, loops};
+use crate::mount::MountRoots;
+use crate::ops::HealthCache;
+use crate::ops::Trimmer;
+use crate::ops::queue::Queue;
 use crate::sys::Failure;
 use crate::tool::Tools;
+use crate::volume::views::Views;
 
 pub struct Volumes {
     pub queue: Queue,
     pub pool: Pool,
     pub inventory: Arc<Inventory>,
     pub tools: Tools,
-    pub roots: Roots,
+    pub roots: MountRoots,
     pub freezer: Freezer,
-    registry: Registry,
-    marks: Marks,
-    looks: Looks,
-    pool_reader: PoolReader,
-    failed_checks: FailedChecks,
-    trimmer: Trimmer,
-    filesystem: config::Filesystem,
-    runtime_dir: PathBuf,
+    pub registry: Registry,
+    pub marks: HistoryFiles,
+    pub looks: HealthCache,
+    pub pool_reader: PoolReader,
+    pub failed_checks: FailedChecks,
+    pub trimmer: Trimmer,
+    pub filesystem: config::Filesystem,
+    pub runtime_dir: PathBuf,
 }
 
 /// How an operation went.
 #[derive(Clone, Debug, Default)]
-pub struct Done {
+pub struct Outcome {
     pub changed: bool,
     pub formatted: bool,
     /// What went wrong without failing it.
     pub warnings: Vec<String>,
 }
 
-impl Done {
-    fn changed(changed: bool) -> Self {
+impl Outcome {
+    pub fn changed(changed: bool) -> Self {
         Self { changed, ..Self::default() }
     }
 
     /// Keeps a failure as a warning. Returns whether there was none.
-    fn tolerate<T>(&mut self, what: &str, result: Result<T, impl std::fmt::Display>) -> bool {
+    pub fn tolerate<T>(&mut self, what: &str, result: Result<T, impl std::fmt::Display>) -> bool {
         result.map_err(|error| self.warnings.push(format!("{what}: {error}"))).is_ok()
     }
 }
@@ -114,13 +104,13 @@ impl Volumes {
         Ok(Self {
             queue: Queue::default(),
             pool: Pool::new(&config.pool, &config.state_dir, predecessor_is_stuck),
-            inventory: Inventory::start(&config.devices)?,
+            inventory: Inventory::start(&config.devices.link_dir, &config.devices.allow)?,
             tools: Tools::new(private.join("tools"), config.tools.memory_limit)?,
-            roots: Roots(config.mount_roots.clone()),
+            roots: MountRoots(config.mount_roots.clone()),
             freezer,
             registry: Registry::open(&private, Tracer::start(config.metrics.trace_latency))?,
-            marks: Marks::new(config.state_dir.join("disks")),
-            looks: Looks::default(),
+            marks: HistoryFiles::new(config.state_dir.join("disks")),
+            looks: HealthCache::default(),
             pool_reader: PoolReader::default(),
             failed_checks: FailedChecks::default(),
             trimmer: Trimmer::new(config.trim.interval),
@@ -139,14 +129,14 @@ impl Volumes {
     }
 
     /// Renews the marks of staged disks, and drops those that have expired.
-    pub fn tend_marks(&self) {
+    pub fn expire_histories(&self) {
         let in_use: Vec<_> = self.staged().into_iter().filter_map(|staged| staged.mark).collect();
         if let Err(error) = self.marks.tend(&in_use) {
             tracing::error!("{error}");
         }
     }
 
-    fn views(&self, id: &VolumeId) -> Views {
+    pub fn views(&self, id: &VolumeId) -> Views {
         Views::new(&self.runtime_dir, id)
     }
 }

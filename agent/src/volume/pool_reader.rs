@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::Volumes;
-use crate::pool::{self, Absence, Pool};
+use crate::backing::images::{self, Pool, UnavailableCause};
 use crate::threads::Threads;
 
 const MAX_THREADS: usize = 4;
@@ -32,8 +32,8 @@ impl Volumes {
     /// Runs `read` if the pool is there.
     pub async fn read_pool<T: Send + 'static>(
         self: &Arc<Self>,
-        read: impl FnOnce(&Pool) -> Result<T, pool::Error> + Send + 'static,
-    ) -> Result<T, pool::Error> {
+        read: impl FnOnce(&Pool) -> Result<T, images::Error> + Send + 'static,
+    ) -> Result<T, images::Error> {
         let (reader, volumes) = (&self.pool_reader, Arc::clone(self));
         let limit = if reader.is_hung.load(Relaxed) { TIMEOUT_WHILE_HUNG } else { TIMEOUT };
         let answer = reader.threads.run(move || {
@@ -43,7 +43,7 @@ impl Volumes {
         });
         timeout(limit, answer).await.ok().flatten().unwrap_or_else(|| {
             reader.is_hung.store(true, Relaxed);
-            Err(self.pool.unavailable(Absence::NoAnswer))
+            Err(self.pool.unavailable(UnavailableCause::NoAnswer))
         })
     }
 }

@@ -2,27 +2,27 @@
 
 use super::backing::{Backing, Origin};
 use super::growth::NOT_GROWN;
-use super::request::{Mount, Stage};
-use super::stage::Mode;
-use super::{Done, Error, Volumes};
+use super::{Error, Outcome, Volumes};
 use crate::filesystem::{
-    self, Ban, Evidence, Filesystem, History, Live, Policy, ProvenEmpty, Superblock, Verdict,
-    Workbench, marker, verdict,
+    self, Evidence, Filesystem, FormatBan, History, MountedFilesystem, Policy, ProvenEmpty,
+    Superblock, UnmountedDevice, Verdict, marker, verdict,
 };
-use crate::mount::{Detached, OptionError, Prepared};
+use crate::mount::{DetachedMount, MountContext, OptionError};
+use crate::ops::request::{Mount, Stage};
+use crate::ops::stage::Mode;
 
 impl Volumes {
     /// `is_shared` says that the filesystem lives on in some other mount. The new one joins that,
     /// and no tool may touch it.
-    pub(super) fn mount_filesystem(
+    pub fn mount_filesystem(
         &self,
         want: &Stage,
         mount: &Mount,
         backing: &mut Backing<'_>,
         mode: Mode,
         is_shared: bool,
-        done: &mut Done,
-    ) -> Result<(Filesystem, Detached), Error> {
+        done: &mut Outcome,
+    ) -> Result<(Filesystem, DetachedMount), Error> {
         let history = self.history(&backing.origin)?;
         let entry = backing.origin.entry().cloned();
         let is_short_of_space = self.make_room_to_mount(entry.as_ref());
@@ -30,7 +30,12 @@ impl Volumes {
         let prepare = |filesystem: Filesystem| {
             self.check_mount_options(mount, filesystem)?;
             let ours = filesystem.own_options(preallocated);
-            Ok::<_, Error>(Prepared::new(filesystem.name(), ours, &mount.options, want.read_only)?)
+            Ok::<_, Error>(MountContext::new(
+                filesystem.name(),
+                ours,
+                &mount.options,
+                want.read_only,
+            )?)
         };
 
         let evidence = self.examine_contents(want, backing, history)?;
@@ -52,7 +57,7 @@ impl Volumes {
                 (filesystem, prepared, self.format(want, mount, backing, proof, filesystem)?)
             }
             Verdict::Refuse(refusal) => {
-                let (device, refusal) = (backing.device.lasting_name.clone(), Box::new(refusal));
+                let (device, refusal) = (backing.device.stable_path.clone(), Box::new(refusal));
                 return Err(filesystem::Error::Refused { device, refusal }.into());
             }
         };
@@ -63,10 +68,10 @@ impl Volumes {
         if may_write && entry.is_none() && (done.formatted || evidence.has_marker()) {
             marker::erase(device)?;
         }
-        let bench = Workbench { tools: &self.tools, id: &want.id, device };
+        let bench = UnmountedDevice { tools: &self.tools, id: &want.id, device };
         let needs_check = filesystem.is_ext() && history.needs_check && !done.formatted;
         // Someone may have begun a repair while a tool ran.
-        let mount_now = |prepared: Prepared| {
+        let mount_now = |prepared: MountContext| {
             self.check_no_other_writer(&want.id)?;
             Ok::<_, Error>(prepared.mount(device)?)
         };
@@ -96,7 +101,11 @@ impl Volumes {
         let mut mounted = mount_now(prepared)?;
         if !want.read_only && mode == Mode::Full {
             let root = mounted.root(device.node.number)?;
-            match self.grow_mounted(&want.id, origin, &Live { filesystem, root: &root, device }) {
+            match self.grow_mounted(
+                &want.id,
+                origin,
+                &MountedFilesystem { filesystem, root: &root, device },
+            ) {
                 Err(Error::Filesystem(filesystem::Error::NotOnline(_))) if may_repair => {
                     drop((root, mounted));
                     self.grow_offline(&bench, origin, done)?;
@@ -114,7 +123,7 @@ impl Volumes {
         Ok((filesystem, mounted))
     }
 
-    pub(super) fn check_mount_options(
+    pub fn check_mount_options(
         &self,
         mount: &Mount,
         filesystem: Filesystem,
@@ -138,10 +147,8 @@ impl Volumes {
     ) -> Result<Evidence, Error> {
         let device = &backing.device;
         let gather = |file| {
-            let unreadable = |cause| filesystem::Error::Unreadable {
-                device: device.lasting_name.clone(),
-                cause,
-            };
+            let unreadable =
+                |cause| filesystem::Error::Unreadable { device: device.stable_path.clone(), cause };
             Ok(Evidence::gather(file, history.formatting).map_err(unreadable)?)
         };
         let Some(entry) = backing.origin.entry().filter(|_| !history.used) else {
@@ -151,16 +158,16 @@ impl Volumes {
         if history.formatting.is_some() {
             device.flush()?;
         }
-        let image = self.pool.source_image(&want.id, entry)?;
+        let image = self.pool.open_for_reading(&want.id, entry)?;
         if image.is_all_holes()? { Ok(Evidence::of_holes()) } else { gather(&image.file) }
     }
 
-    fn ban(&self, want: &Stage, mount: &Mount, mode: Mode) -> Option<Ban> {
+    fn ban(&self, want: &Stage, mount: &Mount, mode: Mode) -> Option<FormatBan> {
         let bans = [
-            (mode == Mode::MountOnly, Ban::Publish),
-            (self.filesystem.never_format, Ban::Config),
-            (mount.options.never_format, Ban::MountOption),
-            (want.read_only, Ban::ReadOnly),
+            (mode == Mode::MountOnly, FormatBan::Publish),
+            (self.filesystem.never_format, FormatBan::Config),
+            (mount.options.never_format, FormatBan::MountOption),
+            (want.read_only, FormatBan::ReadOnly),
         ];
         bans.into_iter().find_map(|(applies, ban)| applies.then_some(ban))
     }
@@ -174,14 +181,14 @@ impl Volumes {
         filesystem: Filesystem,
     ) -> Result<Superblock, Error> {
         let Backing { device, whole, origin, .. } = backing;
-        let _udev = whole.as_ref().unwrap_or(device).keep_udev_away();
+        let _udev = whole.as_ref().unwrap_or(device).lock_against_udev();
         let announce = |intent| match origin {
             Origin::Pool(entry) => {
                 self.pool.update(&want.id, entry, |it| it.history.formatting = Some(intent))
             }
             Origin::Disk { .. } => marker::write(device, intent),
         };
-        let bench = Workbench { tools: &self.tools, id: &want.id, device };
+        let bench = UnmountedDevice { tools: &self.tools, id: &want.id, device };
         Ok(bench.format(proof, filesystem, &mount.format, announce)?)
     }
 }

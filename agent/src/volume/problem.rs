@@ -6,8 +6,8 @@ use std::time::Duration;
 use blockagent_proto::size::Size;
 
 use super::Staged;
+use crate::backing::images::{self, Space};
 use crate::filesystem::Condition;
-use crate::pool::{self, Space};
 
 /// The worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,7 +56,7 @@ pub struct Problem {
 const RESTAGE: &str = "Stop the workload, so that it is unstaged, and start it again";
 
 /// What to do about a pool that is full. `headroom` is the file that holds space back for this.
-pub(super) fn way_out_of_a_full_pool(headroom: Option<&Path>) -> String {
+pub fn way_out_of_a_full_pool(headroom: Option<&Path>) -> String {
     let remove =
         headroom.map(|it| format!("remove {}, which holds space back for this; ", it.display()));
     format!(
@@ -73,29 +73,29 @@ impl Problem {
         self.reason <= Reason::Unresponsive
     }
 
-    pub(super) fn disk_gone(staged: &Staged) -> Self {
+    pub fn disk_gone(staged: &Staged) -> Self {
         let message = format!("its device {} has gone. {RESTAGE}", staged.device_path().display());
         Self { reason: Reason::DiskGone, message }
     }
 
-    pub(super) fn mount_gone(staged: &Staged) -> Self {
+    pub fn mount_gone(staged: &Staged) -> Self {
         let path = staged.path.as_ref().map(|path| format!(" at {}", path.display()));
         let message =
             format!("its staging mount{} has gone. Stage it again", path.unwrap_or_default());
         Self { reason: Reason::MountGone, message }
     }
 
-    pub(super) fn unresponsive() -> Self {
+    pub fn unresponsive() -> Self {
         let message =
             "it does not answer, so its I/O may be hung. Check the disk and the kernel's log";
         Self { reason: Reason::Unresponsive, message: message.into() }
     }
 
-    pub(super) fn unexaminable(error: &super::Error) -> Self {
+    pub fn unexaminable(error: &super::Error) -> Self {
         Self { reason: Reason::Unresponsive, message: format!("it cannot be examined: {error}") }
     }
 
-    pub(super) fn stuck(operation: &str, running: Duration) -> Self {
+    pub fn stuck(operation: &str, running: Duration) -> Self {
         let seconds = running.as_secs();
         let message = format!(
             "its {operation} has been running for {seconds} s. Check the disk, and that nobody \
@@ -104,7 +104,7 @@ impl Problem {
         Self { reason: Reason::OperationStuck, message }
     }
 
-    pub(super) fn pool_nearly_full(space: &Space) -> Self {
+    pub fn pool_nearly_full(space: &Space) -> Self {
         let spare = Size(space.spare());
         let message = format!(
             "the pool is nearly full, with {spare} left above its reserve. Run blockctl trim, \
@@ -113,32 +113,32 @@ impl Problem {
         Self { reason: Reason::PoolNearlyFull, message }
     }
 
-    pub(super) fn pool_full(headroom: Option<&Path>) -> Self {
+    pub fn pool_full(headroom: Option<&Path>) -> Self {
         let message =
             format!("the pool is full, so writes to it fail. {}", way_out_of_a_full_pool(headroom));
         Self { reason: Reason::PoolFull, message }
     }
 
-    pub(super) fn pool_unavailable(error: &pool::Error) -> Self {
+    pub fn pool_unavailable(error: &images::Error) -> Self {
         Self { reason: Reason::PoolUnavailable, message: error.to_string() }
     }
 
-    pub(super) fn writes_failed() -> Self {
+    pub fn writes_failed() -> Self {
         let message = "writes to it have failed since it was staged, so data that was not synced \
              may be wrong or missing. The kernel's log says why, such as a full pool. Remove the \
              cause and check the data; this clears when the workload is stopped";
         Self { reason: Reason::WritesFailed, message: message.into() }
     }
 
-    pub(super) fn damaged_record(error: impl ToString) -> Self {
+    pub fn damaged_record(error: impl ToString) -> Self {
         Self { reason: Reason::RecordDamaged, message: error.to_string() }
     }
 
-    pub(super) fn damaged_image(error: &pool::Error) -> Self {
+    pub fn damaged_image(error: &images::Error) -> Self {
         Self { reason: Reason::ImageMissing, message: error.to_string() }
     }
 
-    pub(super) fn of_filesystem(condition: Condition) -> Option<Self> {
+    pub fn of_filesystem(condition: Condition) -> Option<Self> {
         let (reason, what) = match condition {
             Condition::Sound => return None,
             Condition::ShutDown => (Reason::FilesystemShutDown, "has shut down".into()),

@@ -9,19 +9,19 @@ use std::sync::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Error;
-use crate::device::{DeviceNumber, Instance, Node};
+use crate::backing::images::ObjectName;
+use crate::device::{DeviceInstance, DeviceNode, DeviceNumber};
 use crate::filesystem::Filesystem;
 use crate::id::VolumeId;
 use crate::latency::Tracer;
-use crate::pool::ObjectName;
-use crate::store::{self, Sync};
+use crate::store::{self, Durability};
 use crate::sys::{Doing, Failure};
 use crate::{crash, lock};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Staged {
     pub id: VolumeId,
-    pub device: Instance,
+    pub device: DeviceInstance,
     /// The whole disk, if `device` is a partition.
     pub disk: DeviceNumber,
     pub partition: u32,
@@ -59,7 +59,7 @@ impl store::Format for Staged {
 
 impl Staged {
     /// Raw, writable and at no path, until the caller says otherwise.
-    pub(super) fn on(id: &VolumeId, node: &Node) -> Self {
+    pub fn on(id: &VolumeId, node: &DeviceNode) -> Self {
         Self {
             id: id.clone(),
             device: node.instance(),
@@ -78,7 +78,7 @@ impl Staged {
     }
 
     /// The device, unless it has gone.
-    pub fn node(&self) -> Option<Node> {
+    pub fn node(&self) -> Option<DeviceNode> {
         self.device.node().filter(|node| node.size() > 0)
     }
 
@@ -87,13 +87,13 @@ impl Staged {
     }
 
     /// Its device and one of its paths, for a message.
-    pub(super) fn whereabouts(&self) -> String {
+    pub fn describe_location(&self) -> String {
         let path = self.publications.keys().next().or(self.path.as_ref());
         let path = path.map(|path| format!(" at {}", path.display())).unwrap_or_default();
         format!("{}{path}", self.device.last_seen())
     }
 
-    pub(super) fn is_at(&self, path: &Path) -> bool {
+    pub fn is_at(&self, path: &Path) -> bool {
         self.path.as_deref() == Some(path) || self.publications.contains_key(path)
     }
 }
@@ -169,7 +169,7 @@ impl Registry {
     /// Writes only if something has changed.
     pub fn save(&self, staged: &Staged) -> Result<(), Failure> {
         if lock(&self.state).staged.get(&staged.id) != Some(staged) {
-            store::write(&self.path(&staged.id), staged, Sync::Volatile)?;
+            store::write(&self.path(&staged.id), staged, Durability::Volatile)?;
             lock(&self.state).staged.insert(staged.id.clone(), staged.clone());
             self.tracer.follow(&staged.id, &staged.device);
             crash::point("registry.saved");
@@ -187,11 +187,11 @@ impl Registry {
 
     /// Returns whether there was a record.
     pub fn remove(&self, id: &VolumeId) -> Result<bool, Failure> {
-        let removed = store::remove(&self.path(id), Sync::Volatile)?;
+        let removed = store::remove(&self.path(id), Durability::Volatile)?;
         let known = lock(&self.state).staged.remove(id).is_some();
         self.tracer.forget(id);
         if lock(&self.state).failed_writes.remove(id) {
-            store::remove(&self.failed_writes_dir.join(id.file_name()), Sync::Volatile)?;
+            store::remove(&self.failed_writes_dir.join(id.file_name()), Durability::Volatile)?;
         }
         crash::point("registry.removed");
         Ok(removed || known)
@@ -217,7 +217,7 @@ impl Registry {
         }
     }
 
-    pub fn claim(&self, disk: &Node, id: &VolumeId) -> Result<Claim<'_>, Error> {
+    pub fn claim(&self, disk: &DeviceNode, id: &VolumeId) -> Result<Claim<'_>, Error> {
         let mut state = lock(&self.state);
         let is_rival = |it: &&Staged| it.disk == disk.number && it.id != *id && it.node().is_some();
         let rival = state.staged.values().find(is_rival).map(|staged| &staged.id);
@@ -236,7 +236,7 @@ impl Registry {
     pub fn set_unstaged(&self, id: &VolumeId, unstaged: bool) -> Result<(), Failure> {
         let path = self.unstaged_dir.join(id.file_name());
         if !unstaged {
-            if store::remove(&path, Sync::Volatile)? {
+            if store::remove(&path, Durability::Volatile)? {
                 crash::point("registry.unstage_forgotten");
             }
             return Ok(());

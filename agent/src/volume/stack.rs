@@ -1,44 +1,49 @@
 //! The layers of a volume that growth passes through: its image or disk, its device, its read-only
 //! views and its filesystem.
 
-use super::request::Expand;
 use super::{Error, Problem, Staged, Volumes};
-use crate::device::{BlockDevice, Node};
-use crate::filesystem::{History, Live};
+use crate::backing::images::Entry;
+use crate::device::loops;
+use crate::device::{BlockDevice, DeviceNode};
+use crate::filesystem::{History, MountedFilesystem};
 use crate::id::{Kind, VolumeId};
-use crate::mount::MountRoot;
-use crate::pool::{Entry, loops};
+use crate::mount::OpenMount;
+use crate::ops::request::Expand;
 
 pub struct Stack {
     /// `None` for a disk.
     pub entry: Option<Entry>,
     pub staged: Option<Staged>,
     /// `None` for a pool volume that is not staged.
-    pub node: Option<Node>,
+    pub node: Option<DeviceNode>,
     device: Option<BlockDevice>,
     views: Vec<BlockDevice>,
     /// Only if the filesystem is to be grown.
-    root: Option<MountRoot>,
+    root: Option<OpenMount>,
 }
 
 impl Stack {
     pub fn size(&self) -> u64 {
         let image = self.entry.as_ref().map(|entry| entry.size);
-        self.node.as_ref().map(Node::size).or(image).unwrap_or(0)
+        self.node.as_ref().map(DeviceNode::size).or(image).unwrap_or(0)
     }
 
     pub fn views_have_the_size(&self) -> bool {
         self.views.iter().all(|view| view.node.size() >= self.size())
     }
 
-    pub fn filesystem(&self) -> Option<Live<'_>> {
+    pub fn filesystem(&self) -> Option<MountedFilesystem<'_>> {
         let filesystem = self.staged.as_ref()?.filesystem?;
-        Some(Live { filesystem, root: self.root.as_ref()?, device: self.device.as_ref()? })
+        Some(MountedFilesystem {
+            filesystem,
+            root: self.root.as_ref()?,
+            device: self.device.as_ref()?,
+        })
     }
 }
 
 impl Volumes {
-    pub(super) fn open_stack(&self, want: &Expand) -> Result<Stack, Error> {
+    pub fn open_stack(&self, want: &Expand) -> Result<Stack, Error> {
         let id = &want.id;
         let entry = if id.kind() == Kind::Disk { None } else { Some(self.entry(id)?) };
         entry.iter().try_for_each(|entry| self.pool.check_image(id, entry))?;
@@ -50,7 +55,7 @@ impl Volumes {
             if stack.entry.is_none() {
                 stack.node = Some(match self.inventory.find(id) {
                     // A stage would wait for it.
-                    Err(error) if error.is_absence() => return Err(Error::NoSuchVolume),
+                    Err(error) if error.is_absent() => return Err(Error::NoSuchVolume),
                     found => found?.node,
                 });
             }
@@ -74,12 +79,7 @@ impl Volumes {
 
     /// From the bottom up. An image keeps its new size even if the filesystem then cannot grow, so
     /// that the next stage finds it grown.
-    pub(super) fn grow_stack(
-        &self,
-        id: &VolumeId,
-        stack: &mut Stack,
-        size: u64,
-    ) -> Result<(), Error> {
+    pub fn grow_stack(&self, id: &VolumeId, stack: &mut Stack, size: u64) -> Result<(), Error> {
         if let Some(entry) = &mut stack.entry {
             self.pool.grow(id, entry, size)?;
             stack.device.iter().try_for_each(loops::refresh_size)?;
@@ -93,11 +93,7 @@ impl Volumes {
     }
 
     /// Lets a growth that failed be tried once more.
-    pub(super) fn forget_failed_growth(
-        &self,
-        id: &VolumeId,
-        stack: &mut Stack,
-    ) -> Result<(), Error> {
+    pub fn forget_failed_growth(&self, id: &VolumeId, stack: &mut Stack) -> Result<(), Error> {
         let forget = |history: &mut History| history.failed_growth = None;
         match (&mut stack.entry, &stack.staged) {
             (Some(entry), _) => Ok(self.pool.update(id, entry, |it| forget(&mut it.history))?),

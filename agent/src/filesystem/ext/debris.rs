@@ -6,7 +6,7 @@
 use uuid::Uuid;
 
 use super::{Journal, SUPERBLOCK_AT, SUPERBLOCK_BYTES, Superblock};
-use crate::filesystem::debris::Form;
+use crate::filesystem::debris::DebrisKind;
 use crate::filesystem::field;
 use crate::sys::direct::is_zero;
 
@@ -18,7 +18,7 @@ const MIN_GROUP_BLOCKS: u64 = 256;
 
 /// `None` unless the format that was given `uuid` would write such bytes at `offset`, on a device of
 /// `size` bytes.
-pub fn form(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> Option<Form> {
+pub fn form(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> Option<DebrisKind> {
     // The boot sectors are zeroed, and anything in the primary's place is a damaged superblock.
     if offset < (SUPERBLOCK_AT + SUPERBLOCK_BYTES) as u64 {
         return None;
@@ -33,11 +33,11 @@ pub fn form(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> Option<For
         || is_new_directory(body)
         || is_extent_node(body);
     if is_distinctive {
-        Some(Form::Distinctive)
+        Some(DebrisKind::Distinctive)
     } else if is_bitmap(unit) {
-        Some(Form::Bitmap)
+        Some(DebrisKind::Bitmap)
     } else {
-        is_block_list(&blocks, max_block).then_some(Form::BlockList)
+        is_block_list(&blocks, max_block).then_some(DebrisKind::BlockList)
     }
 }
 

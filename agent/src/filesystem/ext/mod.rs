@@ -7,7 +7,7 @@ use std::io;
 
 use uuid::Uuid;
 
-use super::raw::{Raw, block_of};
+use super::direct_file::{DirectFile, block_of};
 use super::{CRC32C, Filesystem, FormatOptions, Intent, MIB, field};
 use crate::sys::direct::BLOCK;
 
@@ -117,7 +117,7 @@ impl Superblock {
     }
 
     /// Reads the journal that this copy of the superblock points to.
-    pub fn journal(&self, raw: &Raw) -> io::Result<Journal> {
+    pub fn journal(&self, raw: &DirectFile) -> io::Result<Journal> {
         let read = |block: u64| {
             let offset = block.saturating_mul(self.block_size).min(raw.size);
             let bytes = raw.block(block_of(offset))?;
@@ -151,7 +151,7 @@ pub enum Journal {
 impl Journal {
     /// A filesystem of one group has no backup superblock to point to its journal, which then lies
     /// near the start.
-    pub fn search(raw: &Raw) -> io::Result<Self> {
+    pub fn search(raw: &DirectFile) -> io::Result<Self> {
         (0..16).try_fold(Self::Missing, |worst, index| {
             let bytes = raw.read(index * MIB, MIB as usize)?;
             Ok(bytes.chunks(1024).map(Self::parse).fold(worst, Ord::max))

@@ -16,7 +16,7 @@ pub const MOUNT_OPTIONS: &[&str] = &[
 ];
 
 /// The kernel leaves out a last allocation group that is smaller.
-const SMALLEST_GROUP_BLOCKS: u64 = 64;
+const MIN_GROUP_BLOCKS: u64 = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Superblock {
@@ -52,7 +52,7 @@ impl Superblock {
 /// The blocks that a filesystem should have on a device with room for `room`, if more than it has.
 pub fn growth(blocks: u64, group_blocks: u64, room: u64) -> Option<u64> {
     let tail = room.checked_rem(group_blocks)?;
-    let usable = if tail < SMALLEST_GROUP_BLOCKS { room - tail } else { room };
+    let usable = if tail < MIN_GROUP_BLOCKS { room - tail } else { room };
     (usable > blocks).then_some(usable)
 }
 

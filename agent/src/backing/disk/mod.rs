@@ -1,0 +1,3 @@
+//! Disks that someone else attaches.
+
+pub mod history;

@@ -1,0 +1,382 @@
+//! The config file. Each value is checked as it is read, so that an error names its line.
+
+use std::net::SocketAddr;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+use std::{fmt, fs};
+
+use anyhow::{Context, anyhow, bail};
+use blockagent_proto::{DEFAULT_SOCKET, size};
+use serde::de::{Error as _, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::mount::MountOptions;
+
+pub const DEFAULT_FILE: &str = "/etc/blockagent/config.toml";
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "socket")]
+    pub socket: PathBuf,
+    #[serde(deserialize_with = "path")]
+    pub state_dir: PathBuf,
+    #[serde(deserialize_with = "path")]
+    pub runtime_dir: PathBuf,
+    #[serde(deserialize_with = "mount_roots")]
+    pub mount_roots: Vec<PathBuf>,
+    pub allowed_uids: Vec<u32>,
+    pub devices: Devices,
+    pub pool: Pool,
+    pub trim: Trim,
+    pub filesystem: Filesystem,
+    pub tools: Tools,
+    pub metrics: Metrics,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Devices {
+    #[serde(deserialize_with = "path")]
+    pub link_dir: PathBuf,
+    pub allow: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pool {
+    #[serde(deserialize_with = "path")]
+    pub dir: PathBuf,
+    #[serde(deserialize_with = "reserve")]
+    pub reserve: Reserve,
+    #[serde(deserialize_with = "overcommit")]
+    pub overcommit: f64,
+    #[serde(deserialize_with = "freeze_seconds")]
+    pub freeze_seconds: f64,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Trim {
+    /// `None` if the agent never trims by itself.
+    #[serde(deserialize_with = "interval")]
+    pub interval: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reserve {
+    Percent(f64),
+    Bytes(u64),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Filesystem {
+    #[serde(rename = "format", deserialize_with = "never_format")]
+    pub never_format: bool,
+    pub extra_mount_options: ExtraMountOptions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ExtraMountOptions {
+    #[serde(deserialize_with = "mount_options")]
+    pub ext4: Vec<String>,
+    #[serde(deserialize_with = "mount_options")]
+    pub ext3: Vec<String>,
+    #[serde(deserialize_with = "mount_options")]
+    pub xfs: Vec<String>,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tools {
+    #[serde(deserialize_with = "memory_limit")]
+    pub memory_limit: u64,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Metrics {
+    #[serde(deserialize_with = "address")]
+    pub listen: Option<SocketAddr>,
+    pub trace_latency: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let roots = ["/var/lib/kubelet/plugins/kubernetes.io/csi", "/var/lib/kubelet/pods"];
+        Self {
+            socket: DEFAULT_SOCKET.into(),
+            state_dir: "/var/lib/blockagent".into(),
+            runtime_dir: "/run/blockagent".into(),
+            mount_roots: roots.map(PathBuf::from).into(),
+            allowed_uids: Vec::new(),
+            devices: Devices::default(),
+            pool: Pool::default(),
+            trim: Trim::default(),
+            filesystem: Filesystem::default(),
+            tools: Tools::default(),
+            metrics: Metrics::default(),
+        }
+    }
+}
+
+impl Default for Devices {
+    fn default() -> Self {
+        Self { link_dir: "/etc/blockagent/devices".into(), allow: Vec::new() }
+    }
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        let dir = "/var/lib/blockagent/pool".into();
+        Self { dir, reserve: Reserve::Percent(5.0), overcommit: 10.0, freeze_seconds: 30.0 }
+    }
+}
+
+impl Default for Trim {
+    fn default() -> Self {
+        Self { interval: Some(Duration::from_secs(24 * 3600)) }
+    }
+}
+
+impl Default for Tools {
+    fn default() -> Self {
+        Self { memory_limit: 1 << 30 }
+    }
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self { listen: Some(([127, 0, 0, 1], 9788).into()), trace_latency: true }
+    }
+}
+
+impl Config {
+    /// With no file named, the default one is read if it exists.
+    pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
+        let default = Path::new(DEFAULT_FILE);
+        let is_absent =
+            |path| matches!(crate::sys::if_exists(fs::symlink_metadata(path)), Ok(None));
+        if file.is_none() && is_absent(default) {
+            return Ok(Self::default());
+        }
+        let file = file.unwrap_or(default);
+        let shown = file.display();
+        let bytes = fs::read(file).with_context(|| format!("cannot read the config {shown}"))?;
+        Self::parse(&bytes).with_context(|| format!("cannot use the config {shown}"))
+    }
+
+    /// Records of live mounts, in a folder that pods which mount the socket's cannot enter.
+    pub fn private_dir(&self) -> PathBuf {
+        self.runtime_dir.join("private")
+    }
+
+    fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
+            bail!("it is UTF-16 or binary. Save it as UTF-8");
+        }
+        let text = match str::from_utf8(bytes) {
+            Ok(text) => text.trim_start_matches('\u{feff}'),
+            Err(error) => {
+                let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+                bail!("line {line} is not UTF-8. Save the file as UTF-8");
+            }
+        };
+        toml::from_str(text).map_err(|error: toml::de::Error| {
+            let hint = error.span().and_then(|span| pasting_hint(text, span.start));
+            anyhow!("{error}{}", hint.unwrap_or_default())
+        })
+    }
+}
+
+/// For a line that looks right, but picked up something on its way through a web page or an editor.
+fn pasting_hint(text: &str, at: usize) -> Option<&'static str> {
+    let start = text.get(..at)?.rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[start..].lines().next()?;
+    let is_odd_space = |c: char| c == '\u{200b}' || c.is_whitespace() && !c.is_ascii();
+    let hints = [
+        (line.contains('\r'), "Lines end with a bare carriage return. Save with LF or CRLF"),
+        (line.starts_with("```"), "This is a Markdown fence. Remove it, and the closing one"),
+        (line.contains(is_odd_space), "The line has a non-breaking or invisible space. Retype it"),
+        (line.contains(['“', '”', '‘', '’']), "The line has curly quotes. Use straight ones"),
+    ];
+    hints.into_iter().find_map(|(applies, hint)| applies.then_some(hint))
+}
+
+fn checked_path(text: &str) -> Result<PathBuf, String> {
+    let path = Path::new(text);
+    let plain = !text.contains('\0') && !path.components().any(|part| part == Component::ParentDir);
+    if path.is_absolute() && plain && path.parent().is_some() {
+        Ok(path.components().collect())
+    } else {
+        Err(format!(
+            "{text:?} will not do: write an absolute path without `..`, other than / itself"
+        ))
+    }
+}
+
+fn path<'de, D: Deserializer<'de>>(value: D) -> Result<PathBuf, D::Error> {
+    checked_path(&String::deserialize(value)?).map_err(D::Error::custom)
+}
+
+fn socket<'de, D: Deserializer<'de>>(value: D) -> Result<PathBuf, D::Error> {
+    let path = path(value)?;
+    match path.as_os_str().len() {
+        ..=107 => Ok(path),
+        _ => Err(D::Error::custom("a socket's path may have 107 bytes at most. Shorten it")),
+    }
+}
+
+fn mount_roots<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<PathBuf>, D::Error> {
+    let roots = Vec::<String>::deserialize(value)?;
+    roots.iter().map(|root| checked_path(root).map_err(D::Error::custom)).collect()
+}
+
+fn mount_options<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error> {
+    let options = Vec::<String>::deserialize(value)?;
+    let check = |option: &String| MountOptions::check_list_entry(option).map_err(D::Error::custom);
+    options.iter().try_for_each(check)?;
+    Ok(options.iter().flat_map(|entry| entry.split(',')).map(|it| it.trim().to_owned()).collect())
+}
+
+fn never_format<'de, D: Deserializer<'de>>(value: D) -> Result<bool, D::Error> {
+    match String::deserialize(value)?.trim().to_lowercase().as_str() {
+        "if-empty" => Ok(false),
+        "never" => Ok(true),
+        other => Err(D::Error::custom(format!("{other:?} is neither \"if-empty\" nor \"never\""))),
+    }
+}
+
+fn address<'de, D: Deserializer<'de>>(value: D) -> Result<Option<SocketAddr>, D::Error> {
+    let text = String::deserialize(value)?;
+    let address = match text.trim().to_lowercase().split_once(':') {
+        None if text.trim().is_empty() => return Ok(None),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text.trim().to_owned(),
+    };
+    let fix = "write an IP address and a port, such as \"127.0.0.1:9788\", or \"\" for none";
+    let parsed = address.parse().ok();
+    parsed.map(Some).ok_or_else(|| D::Error::custom(format!("{text:?} is not an address; {fix}")))
+}
+
+fn reserve<'de, D: Deserializer<'de>>(value: D) -> Result<Reserve, D::Error> {
+    let text = value.deserialize_any(NumberOrText)?;
+    match text.trim().strip_suffix('%').map(|number| number.trim().parse()) {
+        Some(Ok(percent)) if (0.0..100.0).contains(&percent) => Ok(Reserve::Percent(percent)),
+        Some(_) => Err(D::Error::custom("write a share from 0% to under 100%, or a size")),
+        None => size::parse(&text).map(Reserve::Bytes).map_err(D::Error::custom),
+    }
+}
+
+fn memory_limit<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Error> {
+    match size::parse(&value.deserialize_any(NumberOrText)?).map_err(D::Error::custom)? {
+        ..0x10_0000 => {
+            Err(D::Error::custom("no tool runs in under 1 MiB; write a size such as \"1G\""))
+        }
+        bytes => Ok(bytes),
+    }
+}
+
+fn interval<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
+    let text = value.deserialize_any(NumberOrText)?.trim().to_lowercase();
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(366 * 24 * 3600);
+    match humantime::parse_duration(&text) {
+        _ if text == "off" => Ok(None),
+        Ok(interval) if allowed.contains(&interval) => Ok(Some(interval)),
+        _ => Err(D::Error::custom(
+            "write a time from a second to a year with its unit, such as \"30m\", \"12h\" or \"7d\", or write \"off\"",
+        )),
+    }
+}
+
+fn overcommit<'de, D: Deserializer<'de>>(value: D) -> Result<f64, D::Error> {
+    number_between(value, 1.0, 1e6)
+}
+
+fn freeze_seconds<'de, D: Deserializer<'de>>(value: D) -> Result<f64, D::Error> {
+    number_between(value, 0.001, 3600.0)
+}
+
+fn number_between<'de, D: Deserializer<'de>>(
+    value: D,
+    least: f64,
+    most: f64,
+) -> Result<f64, D::Error> {
+    let number = value.deserialize_any(NumberOrText)?.trim().parse().ok();
+    let number = number.filter(|number| (least..=most).contains(number));
+    number.ok_or_else(|| D::Error::custom(format!("write a number from {least} to {most}")))
+}
+
+/// People write `10`, `10.0` and `"10"` alike.
+struct NumberOrText;
+
+impl Visitor<'_> for NumberOrText {
+    type Value = String;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a number, or text in quotes")
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<String, E> {
+        Ok(text.to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_packaged_config_shows_the_real_defaults() {
+        let packaged = include_str!("../../../systemd/config.toml");
+        let uncomment = |line: &str| {
+            line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line).to_owned()
+        };
+        let shown = packaged.lines().map(uncomment).collect::<Vec<_>>().join("\n");
+        assert_eq!(
+            Config::parse(shown.as_bytes()).unwrap(),
+            Config::parse(packaged.as_bytes()).unwrap()
+        );
+    }
+
+    #[test]
+    fn a_config_is_read_as_people_type_it() {
+        let text = "\u{feff}[pool]\r\nreserve = '10g'\r\novercommit = 2\r\n[filesystem]\r\nformat = 'Never'\r\n";
+        let config = Config::parse(text.as_bytes()).unwrap();
+        assert_eq!((config.pool.reserve, config.pool.overcommit), (Reserve::Bytes(10 << 30), 2.0));
+        assert!(config.filesystem.never_format);
+        for (text, seconds) in [("1H 30m", Some(5400)), ("7 days", Some(604_800)), (" Off", None)] {
+            let config = Config::parse(format!("trim.interval = '{text}'").as_bytes()).unwrap();
+            assert_eq!(config.trim.interval, seconds.map(Duration::from_secs), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_error_names_the_line_and_the_fix() {
+        let cases = [
+            ("sokcet = '/a'", "expected one of `socket`"),
+            ("state_dir = 'var'", "absolute path"),
+            ("mount_roots = ['/']", "other than / itself"),
+            ("pool.reserve = '120%'", "under 100%"),
+            ("pool.overcommit = nan", "from 1 to"),
+            ("trim.interval = 24", "with its unit"),
+            ("trim.interval = '0s'", "\"off\""),
+            ("metrics.listen = ':9788'", "127.0.0.1:9788"),
+            ("filesystem.extra_mount_options.xfs = ['logdev=']", "never allowed"),
+        ];
+        for (line, fix) in cases {
+            let message = Config::parse(format!("\n{line}\n").as_bytes()).unwrap_err().to_string();
+            assert!(message.contains("line 2") && message.contains(fix), "{message}");
+        }
+    }
+}

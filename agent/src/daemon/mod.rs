@@ -1,0 +1,73 @@
+//! The process: its flags, config, logging, and life as a systemd service.
+
+pub mod config;
+mod folder_locks;
+mod logging;
+mod service;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::ensure;
+use clap::Parser;
+
+use self::config::Config;
+use crate::tool;
+use crate::volume::Freezer;
+
+const EXAMPLES: &str = "\
+Examples:
+  blockagent                               serve, in the foreground
+  blockagent --config test.toml --check    check a config";
+
+/// Owns this node's block-device operations, and serves them on a Unix socket.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+struct Flags {
+    /// The config file [default: /etc/blockagent/config.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Check the config, and exit
+    #[arg(long, conflicts_with = "thaw")]
+    check: bool,
+    /// Thaw the filesystems that a stopped agent left frozen, and exit
+    #[arg(long)]
+    thaw: bool,
+}
+
+/// Runs the agent as its command line asks.
+pub fn main() -> ExitCode {
+    tool::launch_if_asked();
+    match run(&Flags::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("blockagent: {}", format!("{error:#}").trim_end());
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(flags: &Flags) -> anyhow::Result<()> {
+    let config = match Config::load(flags.config.as_deref()) {
+        // A half-finished edit must not leave writers blocked.
+        Err(error) if flags.thaw && flags.config.is_none() => {
+            eprintln!("blockagent: using the default folders: {error:#}");
+            Config::default()
+        }
+        config => config?,
+    };
+    if flags.check {
+        println!("The config is valid.");
+        return Ok(());
+    }
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "the agent needs root. Use sudo, or systemctl start blockagent"
+    );
+    logging::start();
+    if flags.thaw {
+        return Ok(Freezer::new(&config.private_dir(), Duration::ZERO).thaw_abandoned()?);
+    }
+    service::run(config)
+}

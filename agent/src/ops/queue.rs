@@ -1,0 +1,234 @@
+//! One operation at a time for each volume, and volumes in parallel.
+//!
+//! ```text
+//! call ──▶ the same request is running, and no other waits? ──yes──▶ join ──┐
+//!                             │ no                                          ▼
+//!                             └──▶ wait for the turn ──▶ run on a thread ──▶ result
+//! ```
+//!
+//! A call that gives up while it waits for its turn leaves no trace. Work that has started keeps
+//! the turn until it ends, whether or not anyone still waits for it.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::{OwnedMutexGuard, watch};
+use tokio::time::{Instant, timeout_at};
+
+use crate::backing::images::Progress;
+use crate::id::VolumeId;
+use crate::lock;
+
+const MAX_WAITERS: usize = 8;
+const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("another operation on {id} is pending ({operation}); try again when it has ended")]
+    Busy { id: VolumeId, operation: &'static str },
+    #[error("the {0} is still running, and goes on. Repeat the call to wait for its result")]
+    StillRunning(&'static str),
+    #[error("the {0} ended without a result, which is a bug. The agent's log has the details")]
+    Lost(&'static str),
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub operation: &'static str,
+    pub id: VolumeId,
+    /// The name in the request, for one that creates.
+    pub name: String,
+    /// A volume that it copies, whose turn it takes too.
+    pub source: Option<VolumeId>,
+    /// The request's bytes, which tell whether two calls are the same.
+    pub request: Vec<u8>,
+}
+
+impl Job {
+    /// One that no caller has asked for.
+    pub fn internal(operation: &'static str, id: &VolumeId) -> Self {
+        Self { operation, id: id.clone(), name: String::new(), source: None, request: Vec::new() }
+    }
+}
+
+pub struct Running {
+    pub job: Job,
+    pub started: Instant,
+    pub progress: Progress,
+    result: watch::Receiver<Option<Arc<dyn Any + Send + Sync>>>,
+}
+
+#[derive(Default)]
+pub struct Queue(Arc<VolumeQueues>);
+
+type VolumeQueues = Mutex<HashMap<VolumeId, VolumeQueue>>;
+
+#[derive(Default)]
+struct VolumeQueue {
+    volume_lock: Arc<tokio::sync::Mutex<()>>,
+    /// Those that wait, and the one whose turn it is.
+    slots: usize,
+    running: Option<Arc<Running>>,
+}
+
+/// A place in a lane, held while waiting and while running.
+struct QueueSlot {
+    queues: Arc<VolumeQueues>,
+    id: VolumeId,
+    volume_lock: Option<OwnedMutexGuard<()>>,
+}
+
+impl Queue {
+    /// Jobs with the same operation must have the same type of result.
+    pub async fn run<T: Clone + Send + Sync + 'static>(
+        &self,
+        job: &Job,
+        due: Option<Instant>,
+        work: impl FnOnce(&Progress) -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let running = match self.joinable(job) {
+            Some(running) => running,
+            None => self.start(job, due, work).await?,
+        };
+        let mut result = running.result.clone();
+        let finished = result.wait_for(Option::is_some);
+        let finished = match due {
+            Some(due) => {
+                timeout_at(due, finished).await.or(Err(Error::StillRunning(job.operation)))?
+            }
+            None => finished.await,
+        };
+        let result = finished.ok().and_then(|result| result.as_ref()?.downcast_ref().cloned());
+        result.ok_or(Error::Lost(job.operation))
+    }
+
+    /// What has the volume's turn.
+    pub fn running_on(&self, id: &VolumeId) -> Option<Arc<Running>> {
+        lock(&self.0).get(id)?.running.clone()
+    }
+
+    /// Oldest first.
+    pub fn running(&self) -> Vec<Arc<Running>> {
+        let own = |(id, queue): (&VolumeId, &VolumeQueue)| {
+            queue.running.clone().filter(|it| it.job.id == *id)
+        };
+        let mut all: Vec<_> = lock(&self.0).iter().filter_map(own).collect();
+        all.sort_by_key(|running| running.started);
+        all
+    }
+
+    /// Joining past a waiter would reorder calls: a stage would get OK and then be unstaged.
+    fn joinable(&self, job: &Job) -> Option<Arc<Running>> {
+        let queues = lock(&self.0);
+        let running = queues.get(&job.id).filter(|queue| queue.slots == 1)?.running.as_ref()?;
+        let same = running.job.operation == job.operation && running.job.request == job.request;
+        same.then(|| Arc::clone(running))
+    }
+
+    async fn start<T: Send + Sync + 'static>(
+        &self,
+        job: &Job,
+        due: Option<Instant>,
+        work: impl FnOnce(&Progress) -> T + Send + 'static,
+    ) -> Result<Arc<Running>, Error> {
+        let longest = Instant::now() + LOCK_TIMEOUT;
+        let due = due.map_or(longest, |due| due.min(longest));
+        // Always in one order, so that two jobs cannot each hold what the other waits for.
+        let mut ids: Vec<_> = job.source.iter().chain([&job.id]).collect();
+        ids.sort();
+        ids.dedup();
+        let mut slots = Vec::new();
+        for id in ids {
+            slots.push(self.lock_volume(id, due).await?);
+        }
+
+        let (finish, result) = watch::channel(None);
+        let (started, progress) = (Instant::now(), Progress::default());
+        let running = Arc::new(Running { job: job.clone(), started, progress, result });
+        for slot in &slots {
+            lock(&self.0).entry(slot.id.clone()).or_default().running = Some(Arc::clone(&running));
+        }
+        let working = Arc::clone(&running);
+        tokio::task::spawn_blocking(move || {
+            let result = work(&working.progress);
+            // First, so that a call made after the answer does not join work that is over.
+            drop(slots);
+            finish.send_replace(Some(Arc::new(result)));
+        });
+        Ok(running)
+    }
+
+    async fn lock_volume(&self, id: &VolumeId, due: Instant) -> Result<QueueSlot, Error> {
+        let busy = || {
+            let operation = self.running_on(id).map_or("waiting", |running| running.job.operation);
+            Error::Busy { id: id.clone(), operation }
+        };
+        let (volume_lock, slots) = {
+            let mut queues = lock(&self.0);
+            let queue = queues.entry(id.clone()).or_default();
+            queue.slots += 1;
+            (Arc::clone(&queue.volume_lock), queue.slots)
+        };
+        let mut slot = QueueSlot { queues: Arc::clone(&self.0), id: id.clone(), volume_lock: None };
+        if slots > MAX_WAITERS + 1 {
+            return Err(busy());
+        }
+        slot.volume_lock =
+            Some(timeout_at(due, volume_lock.lock_owned()).await.map_err(|_| busy())?);
+        Ok(slot)
+    }
+}
+
+impl Drop for QueueSlot {
+    fn drop(&mut self) {
+        let mut queues = lock(&self.queues);
+        let Some(queue) = queues.get_mut(&self.id) else { return };
+        queue.slots -= 1;
+        if self.volume_lock.is_some() {
+            queue.running = None;
+        }
+        if queue.slots == 0 {
+            queues.remove(&self.id);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    fn job(id: &str, request: u8) -> Job {
+        let (id, name) = (VolumeId::new(id), String::new());
+        Job { operation: "stage", id, name, source: None, request: vec![request] }
+    }
+
+    #[tokio::test]
+    async fn work_outlives_its_call_and_only_the_same_request_gets_its_result() {
+        let queue = Queue::default();
+        let (release, held) = mpsc::channel();
+        let now = || Some(Instant::now());
+        let first = queue.run(&job("a", 1), now(), move |_| held.recv().unwrap()).await;
+        assert!(matches!(first, Err(Error::StillRunning("stage"))));
+
+        let other = queue.run(&job("a", 2), now(), |_| 2).await;
+        assert!(matches!(other, Err(Error::Busy { .. })));
+        let copy = Job { source: Some(VolumeId::new("a")), ..job("b", 1) };
+        assert!(matches!(queue.run(&copy, now(), |_| 3).await, Err(Error::Busy { .. })));
+        assert_eq!(queue.run(&job("b", 1), None, |_| 4).await.unwrap(), 4);
+
+        let (same, next) = (job("a", 1), job("a", 2));
+        let (joined, waited, behind, _) = tokio::join!(
+            biased;
+            queue.run(&same, None, |_| 5),
+            queue.run(&next, None, |_| 6),
+            queue.run(&same, None, |_| 7),
+            async { release.send(1) }
+        );
+        assert_eq!([joined.unwrap(), waited.unwrap(), behind.unwrap()], [1, 6, 7]);
+        assert!(lock(&queue.0).is_empty());
+    }
+}

@@ -1,0 +1,61 @@
+//! Read-only views of raw volumes.
+//!
+//! A read-only bind of a device node can still be written through. So each read-only target gets a
+//! read-only loop device on top of the volume, which the kernel keeps a tag for.
+
+use std::path::Path;
+
+use crate::device::loops::{self, Error};
+use crate::device::{BlockDevice, DeviceNode};
+use crate::id::{VolumeId, digest};
+use crate::sys::loops::Settings;
+use crate::sys::{Doing, Failure, direct};
+
+/// The views of one volume.
+pub struct Views {
+    prefix: String,
+}
+
+impl Views {
+    /// `agent` tells this agent's views from those of any other on the machine.
+    pub fn new(agent: &Path, id: &VolumeId) -> Self {
+        Self { prefix: format!("blockagent-ro:{}:", digest(format!("{}\0{id}", agent.display()))) }
+    }
+
+    /// Replaces any view that an interrupted publish left, which may be of another device.
+    pub fn attach(&self, device: &BlockDevice, target: &Path) -> Result<BlockDevice, Error> {
+        self.release(Some(target))?;
+        let sector_size = device.node.whole().value("queue/logical_block_size").unwrap_or(512);
+        let backing =
+            direct::reopen(&device.file, false, 0).doing(format_args!("open {}", device.node))?;
+        let settings = Settings {
+            sector_size: sector_size as u32,
+            read_only: true,
+            direct_io: true,
+            tag: self.tag(Some(target)),
+        };
+        loops::attach(&backing, &settings, false)
+    }
+
+    /// Detaches the view for `target`, or all of them. Returns whether there were any.
+    pub fn release(&self, target: Option<&Path>) -> Result<bool, Error> {
+        let views = self.find(target)?;
+        let any = !views.is_empty();
+        views.into_iter().try_for_each(loops::detach)?;
+        Ok(any)
+    }
+
+    /// The view for `target`, or all of them.
+    pub fn find(&self, target: Option<&Path>) -> Result<Vec<BlockDevice>, Failure> {
+        let tag = self.tag(target);
+        let read_only = loops::all_attached()?.into_iter().filter(DeviceNode::is_read_only);
+        let open =
+            |node| loops::open_first([node], |status| status.tag().starts_with(&tag)).transpose();
+        read_only.filter_map(open).map(|found| found.map(|(device, _)| device)).collect()
+    }
+
+    fn tag(&self, target: Option<&Path>) -> String {
+        let target = target.map(|path| digest(path.as_os_str().as_encoded_bytes()));
+        format!("{}{}", self.prefix, target.unwrap_or_default())
+    }
+}
