@@ -49,6 +49,10 @@ impl VolumeId {
         }
     }
 
+    pub fn is_snapshot(&self) -> bool {
+        self.kind() == Kind::Snapshot
+    }
+
     /// Whether the id could be one entry of a folder, as a link's name is.
     pub fn is_file_name(&self) -> bool {
         !matches!(self.as_str(), "" | "." | "..") && !self.0.contains(['/', '\0'])

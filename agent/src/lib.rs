@@ -3,6 +3,7 @@
 
 mod api;
 mod backing;
+mod check;
 mod crash;
 mod daemon;
 mod device;

@@ -15,22 +15,26 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 
 use self::peer::Gate;
-use crate::daemon::config::Config;
+use crate::doctor::Doctor;
 use crate::metrics::Metrics;
-use crate::volume::Volumes;
+use crate::ops::Runner;
 
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 pub struct Api {
-    pub config: Arc<Config>,
-    pub volumes: Arc<Volumes>,
+    pub doctor: Arc<Doctor>,
+    pub runner: Arc<Runner>,
     pub metrics: Arc<Metrics>,
 }
 
 impl Api {
-    pub async fn serve(self, listener: UnixListener) -> Result<(), tonic::transport::Error> {
-        let gate = Arc::new(Gate::new(&self.config.allowed_uids));
+    pub async fn serve(
+        self,
+        listener: UnixListener,
+        allowed_uids: Vec<u32>,
+    ) -> Result<(), tonic::transport::Error> {
+        let gate = Arc::new(Gate::new(&allowed_uids));
         let connections = gate.accept(listener);
         let server = AgentServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES);
         // The interceptor runs before a request's body is read.

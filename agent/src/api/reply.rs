@@ -4,9 +4,9 @@ use std::path::Path;
 
 use blockagent_proto::v1 as api;
 
-use crate::backing::images::{Entry, ObjectName, Purpose};
+use crate::backing::{Entry, ObjectName, Purpose};
+use crate::check::{Check, Severity};
 use crate::device::{DeviceInstance, DeviceNode, DiskKind, Listing};
-use crate::doctor::{Check, Severity};
 use crate::filesystem::{Filesystem, Usage};
 use crate::id::{Kind, VolumeId};
 use crate::ops::queue::Running;

@@ -6,12 +6,13 @@ use blockagent_proto::v1 as api;
 use tonic::Status;
 
 use super::status;
-use crate::backing::images::{ObjectName, Purpose};
+use crate::backing::{self, ObjectName, Purpose, SizeRange};
 use crate::filesystem::{Filesystem, FormatOptions};
 use crate::id::{Kind, VolumeId};
 use crate::mount::MountOptions;
-use crate::ops::request::{Create, Expand, Mount, Publish, SizeRange, Stage};
+use crate::ops::request::{Create, Expand, Publish, Stage};
 use crate::volume::Error;
+use crate::volume::prepare::FilesystemRequest;
 
 const MAX_ID_BYTES: usize = 128;
 const MAX_OBJECT_NAME_BYTES: usize = 253;
@@ -54,7 +55,7 @@ pub fn reference(volume: Option<&api::VolumeRef>) -> Result<(VolumeId, bool), St
 pub fn volume(volume: Option<&api::VolumeRef>) -> Result<VolumeId, Status> {
     match reference(volume)? {
         (id, true) => Ok(id),
-        (id, false) => Err(status::of(&id, &Error::NoSuchVolume)),
+        (id, false) => Err(status::of(&id, &backing::Error::NoSuchVolume.into())),
     }
 }
 
@@ -77,7 +78,7 @@ pub fn stage(request: &api::StageVolumeRequest) -> Result<Stage, Status> {
     let mount = match request.access.as_ref().and_then(|access| access.r#type.as_ref()) {
         None => return Err(invalid("access", "is missing. Choose block or filesystem")),
         Some(api::access::Type::Block(_)) => None,
-        Some(api::access::Type::Filesystem(access)) => Some(Mount {
+        Some(api::access::Type::Filesystem(access)) => Some(FilesystemRequest {
             filesystem: filesystem(access)?,
             options: mount_options(access)?,
             format: format_options(request.format.unwrap_or_default()),
@@ -98,7 +99,6 @@ pub fn stage(request: &api::StageVolumeRequest) -> Result<Stage, Status> {
         path,
         read_only: request.read_only || mount.as_ref().is_some_and(|mount| mount.options.read_only),
         mount,
-
         partition: partition(&id, request.partition)?,
         id,
     })
@@ -118,7 +118,6 @@ pub fn publish(request: &api::PublishVolumeRequest) -> Result<Publish, Status> {
 pub fn expand(request: &api::ExpandVolumeRequest) -> Result<Expand, Status> {
     Ok(Expand {
         size: size_range(request.size)?,
-        id: volume(request.volume.as_ref())?,
         path: optional_path(&request.path),
         offline_only: request.offline_only,
         device_only: request.device_only,

@@ -1,4 +1,6 @@
-//! The RPCs. Each checks its request, hands it on, and words the reply.
+//! The RPCs. Each checks its request, hands it on, and builds the reply.
+
+use std::sync::Arc;
 
 use blockagent_proto::v1::agent_server::Agent;
 use blockagent_proto::v1::*;
@@ -8,8 +10,9 @@ use tonic::{Request, Response, Status};
 
 use super::call::Call;
 use super::{Api, reply, request, status};
-use crate::doctor;
+use crate::backing::Backings;
 use crate::id::{Kind, VolumeId};
+use crate::ops;
 use crate::ops::queue::Job;
 use crate::volume::{Outcome, Report};
 
@@ -24,8 +27,8 @@ impl Agent for Api {
         let (call, request) = Call::open(request)?;
         let want = request::stage(&request)?;
         let job = call.job("stage", &want.id);
-        let Outcome { changed, formatted, warnings } =
-            self.run(&call, job, move |it, _| it.stage(&want)).await?;
+        let Outcome { changed, formatted, warnings, .. } =
+            self.run(&call, job, move |it, _| ops::stage(it, &want)).await?;
         Ok(StageVolumeResponse { changed, formatted, warnings }.into())
     }
 
@@ -36,7 +39,7 @@ impl Agent for Api {
         let (call, request) = Call::open(request)?;
         let (id, is_possible) = request::reference(request.volume.as_ref())?;
         let (job, path) = (call.job("unstage", &id), request::optional_path(&request.staging_path));
-        let work = self.run(&call, job, move |it, _| it.unstage(&id, path.as_deref()));
+        let work = self.run(&call, job, move |it, _| ops::unstage(it, path.as_deref()));
         Ok(UnstageVolumeResponse { changed: is_possible && work.await?.changed }.into())
     }
 
@@ -48,7 +51,7 @@ impl Agent for Api {
         let want = request::publish(&request)?;
         let job = call.job("publish", &want.stage.id);
         let Outcome { changed, warnings, .. } =
-            self.run(&call, job, move |it, _| it.publish(&want)).await?;
+            self.run(&call, job, move |it, _| ops::publish(it, &want)).await?;
         Ok(PublishVolumeResponse { changed, warnings }.into())
     }
 
@@ -60,7 +63,7 @@ impl Agent for Api {
         let (id, is_possible) = request::reference(request.volume.as_ref())?;
         let (job, target) =
             (call.job("unpublish", &id), request::path("target_path", &request.target_path)?);
-        let work = self.run(&call, job, move |it, _| it.unpublish(&id, &target));
+        let work = self.run(&call, job, move |it, _| ops::unpublish(it, &target));
         Ok(UnpublishVolumeResponse { changed: is_possible && work.await?.changed }.into())
     }
 
@@ -70,12 +73,14 @@ impl Agent for Api {
     ) -> Reply<ExpandVolumeResponse> {
         let (call, request) = Call::open(request)?;
         let want = request::expand(&request)?;
+        let id = request::volume(request.volume.as_ref())?;
         if want.retry {
             call.require_root()?;
         }
-        let job = call.job("expand", &want.id);
-        let (done, size_bytes) = self.run(&call, job, move |it, _| it.expand(&want)).await?;
-        Ok(ExpandVolumeResponse { changed: done.changed, size_bytes }.into())
+        let job = call.job("expand", &id);
+        let Outcome { changed, value: size_bytes, .. } =
+            self.run(&call, job, move |it, _| ops::expand(it, &want)).await?;
+        Ok(ExpandVolumeResponse { changed, size_bytes }.into())
     }
 
     async fn trim_volume(&self, request: Request<TrimVolumeRequest>) -> Reply<TrimVolumeResponse> {
@@ -83,9 +88,8 @@ impl Agent for Api {
         let id = request::volume(request.volume.as_ref())?;
         let (mut next, mut freed_bytes) = (Some(0u64), 0);
         while let Some(from) = next {
-            let (job, id) =
-                (Job { request: from.to_le_bytes().into(), ..call.job("trim", &id) }, id.clone());
-            let (_, trimmed) = self.run(&call, job, move |it, _| it.trim(&id, from, 0)).await?;
+            let job = Job { request: from.to_le_bytes().into(), ..call.job("trim", &id) };
+            let trimmed = self.run(&call, job, move |it, _| ops::trim(it, from, 0)).await?.value;
             (next, freed_bytes) = (trimmed.resume_at, freed_bytes + trimmed.freed_bytes);
         }
         Ok(TrimVolumeResponse { changed: freed_bytes > 0, freed_bytes }.into())
@@ -98,7 +102,7 @@ impl Agent for Api {
         let (call, request) = Call::open(request)?;
         let id = request::volume(request.volume.as_ref())?;
         let report =
-            self.volumes.inspect(&id, request::optional_path(&request.path), call.due).await;
+            self.runner.inspect(&id, request::optional_path(&request.path), call.deadline).await;
         let report = report.map_err(|error| status::of(&id, &error))?;
         Ok(InspectVolumeResponse { volume: Some(reply::volume(&report)) }.into())
     }
@@ -115,9 +119,9 @@ impl Agent for Api {
             Some(_) => self.check_pool().await?,
             None => drop(self.check_pool().await),
         }
-        let ids = self.volumes.ids(kind);
+        let ids = self.runner.volumes.ids(kind);
         let (ids, next_page_token) = request::page(ids, request.page_size, &request.page_token)?;
-        let volumes = self.volumes.reports(ids).await.iter().map(reply::volume).collect();
+        let volumes = self.runner.reports(ids).await.iter().map(reply::volume).collect();
         Ok(ListVolumesResponse { volumes, next_page_token }.into())
     }
 
@@ -130,11 +134,10 @@ impl Agent for Api {
         let id = VolumeId::for_pool_volume(&want.name);
         let source = want.source.clone().filter(|source| source.kind() == Kind::Pool);
         let job = Job { name: want.name.clone(), source, ..call.job("create_volume", &id) };
-        let made = id.clone();
-        let (done, entry) =
-            self.run(&call, job, move |it, progress| it.create(&made, &want, progress)).await?;
-        let volume = Some(reply::volume(&Report::outline(&id, Some(entry), None)));
-        Ok(CreateVolumeResponse { changed: done.changed, volume }.into())
+        let Outcome { changed, value: entry, .. } =
+            self.run(&call, job, move |it, progress| ops::create(it, &want, progress)).await?;
+        let volume = Some(reply::volume(&Report::from_records(&id, Some(entry), None)));
+        Ok(CreateVolumeResponse { changed, volume }.into())
     }
 
     async fn delete_volume(
@@ -160,12 +163,11 @@ impl Agent for Api {
             source: Some(source.clone()),
             ..call.job("create_snapshot", &id)
         };
-        let made = id.clone();
         let work =
-            self.run(&call, job, move |it, progress| it.snapshot(&made, &name, &source, progress));
-        let (done, entry) = work.await?;
-        let snapshot = Some(reply::snapshot(&Report::outline(&id, Some(entry), None)));
-        Ok(CreateSnapshotResponse { changed: done.changed, snapshot }.into())
+            self.run(&call, job, move |it, progress| ops::snapshot(it, &name, &source, progress));
+        let Outcome { changed, value: entry, .. } = work.await?;
+        let snapshot = Some(reply::snapshot(&Report::from_records(&id, Some(entry), None)));
+        Ok(CreateSnapshotResponse { changed, snapshot }.into())
     }
 
     async fn delete_snapshot(
@@ -185,18 +187,19 @@ impl Agent for Api {
     ) -> Reply<ListSnapshotsResponse> {
         let (_call, request) = Call::open(request)?;
         self.check_pool().await?;
-        let pool = &self.volumes.pool;
+        let pool = &self.backings().pool;
         let passes = |filter: &str, id: Option<&VolumeId>| {
             filter.is_empty() || id.is_some_and(|it| it.as_str() == filter)
         };
-        let mut ids = pool.ids(Kind::Snapshot);
+        let mut ids = pool.ids();
         ids.retain(|id| {
-            let source = || pool.cached(id).and_then(|entry| entry.record.source);
-            passes(&request.snapshot_id, Some(id))
+            let source = || pool.cached_entry(id).and_then(|entry| entry.record.source);
+            id.is_snapshot()
+                && passes(&request.snapshot_id, Some(id))
                 && passes(&request.source_volume_id, source().as_ref())
         });
         let (ids, next_page_token) = request::page(ids, request.page_size, &request.page_token)?;
-        let snapshots = self.volumes.reports(ids).await.iter().map(reply::snapshot).collect();
+        let snapshots = self.runner.reports(ids).await.iter().map(reply::snapshot).collect();
         Ok(ListSnapshotsResponse { snapshots, next_page_token }.into())
     }
 
@@ -216,7 +219,7 @@ impl Agent for Api {
     ) -> Reply<Self::WatchDevicesStream> {
         let call = Call::open(request)?;
         let (send, stream) = mpsc::channel(1);
-        let (api, mut changes) = (self.clone(), self.volumes.inventory.changes());
+        let (api, mut changes) = (self.clone(), self.backings().device_changes());
         tokio::spawn(async move {
             let (_call, mut last) = (call, None);
             while let Ok(devices) = api.read_off_thread(Self::devices).await {
@@ -238,19 +241,13 @@ impl Agent for Api {
     ) -> Reply<GetNodeStatusResponse> {
         let (_call, request) = Call::open(request)?;
         let of_node = self.read_off_thread(move |api| {
-            doctor::examine(&api.config, &api.volumes, request.recheck)
+            api.doctor.check_node(&api.runner.volumes, request.recheck)
         });
-        let checks = [of_node.await?, doctor::examine_pool(&self.config, &self.volumes).await];
+        let checks = [of_node.await?, self.doctor.check_pool(&self.runner.volumes).await];
         let response = GetNodeStatusResponse {
             checks: checks.into_iter().flatten().map(reply::check).collect(),
             version: env!("CARGO_PKG_VERSION").into(),
-            operations: self
-                .volumes
-                .queue
-                .running()
-                .iter()
-                .map(|it| reply::operation(it))
-                .collect(),
+            operations: self.runner.queue.running().iter().map(|it| reply::operation(it)).collect(),
         };
         Ok(response.into())
     }
@@ -260,8 +257,8 @@ impl Agent for Api {
         request: Request<GetPoolStatusRequest>,
     ) -> Reply<GetPoolStatusResponse> {
         let _call = Call::open(request)?;
-        let dir = reply::path(&self.config.pool.dir);
-        let read = self.volumes.read_pool(|pool| Ok((pool.space()?, pool.features())));
+        let dir = self.backings().pool.location();
+        let read = self.backings().read_pool(|pool| Ok((pool.space()?, pool.features())));
         let (space, features) = match read.await {
             Ok(read) => read,
             // An error would leave the scheduler with the capacity that it last heard of.
@@ -306,9 +303,9 @@ impl Agent for Api {
         call.require_root()?;
         let id = request::volume(volume.as_ref())?;
         let (job, partition) = (call.job("wipe", &id), request::partition(&id, partition)?);
-        let (done, found) =
-            self.run(&call, job, move |it, _| it.wipe(&id, partition, dry_run)).await?;
-        Ok(WipeVolumeResponse { changed: done.changed, found }.into())
+        let Outcome { changed, value: found, .. } =
+            self.run(&call, job, move |it, _| ops::wipe(it, partition, dry_run)).await?;
+        Ok(WipeVolumeResponse { changed, found }.into())
     }
 
     async fn forget_volume(
@@ -319,28 +316,34 @@ impl Agent for Api {
         call.require_root()?;
         let id = request::volume(volume.as_ref())?;
         let (job, partition) = (call.job("forget", &id), request::partition(&id, partition)?);
-        let (done, found) =
-            self.run(&call, job, move |it, _| it.forget(&id, partition, dry_run)).await?;
-        Ok(ForgetVolumeResponse { changed: done.changed, found }.into())
+        let Outcome { changed, value: found, .. } =
+            self.run(&call, job, move |it, _| ops::forget(it, partition, dry_run)).await?;
+        Ok(ForgetVolumeResponse { changed, found }.into())
     }
 
     async fn accept_pool(&self, request: Request<AcceptPoolRequest>) -> Reply<AcceptPoolResponse> {
         let (call, AcceptPoolRequest { dry_run }) = Call::open(request)?;
         call.require_root()?;
-        let found = self.read_off_thread(move |api| api.volumes.pool.accept(dry_run)).await?;
+        let found = self
+            .read_off_thread(move |api| api.backings().pool.accept_replacement(dry_run))
+            .await?;
         let found = found.map_err(|error| status::of_pool(&error))?;
         let changed = !dry_run && !found.is_empty();
         if changed {
             tracing::warn!(uid = call.caller.uid, "accepted a new pool: {}", found.join("; "));
-            self.volumes.check_pool().await;
+            self.backings().refresh_pool().await;
         }
         Ok(AcceptPoolResponse { changed, found }.into())
     }
 }
 
 impl Api {
+    fn backings(&self) -> &Arc<Backings> {
+        &self.runner.volumes.backings
+    }
+
     async fn check_pool(&self) -> Result<(), Status> {
-        self.volumes.read_pool(|_| Ok(())).await.map_err(|error| status::of_pool(&error))
+        self.backings().read_pool(|_| Ok(())).await.map_err(|error| status::of_pool(&error))
     }
 
     async fn delete(
@@ -349,12 +352,13 @@ impl Api {
         operation: &'static str,
         id: VolumeId,
     ) -> Result<bool, Status> {
-        Ok(self.run(call, call.job(operation, &id), move |it, _| it.delete(&id)).await?.changed)
+        Ok(self.run(call, call.job(operation, &id), |it, _| ops::delete(it)).await?.changed)
     }
 
     fn devices(&self) -> Vec<Device> {
-        let staged = self.volumes.staged();
-        self.volumes
+        let staged = self.runner.volumes.registry.all();
+        self.backings()
+            .disks
             .inventory
             .list()
             .into_iter()

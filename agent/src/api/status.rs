@@ -5,29 +5,27 @@
 
 use tonic::{Code, Status};
 
-use crate::backing::images;
 use crate::id::{Printable, VolumeId};
 use crate::mount::PathError;
-use crate::ops::queue;
+use crate::ops::{CallError, queue};
 use crate::sys::Failure;
 use crate::volume::Error;
-use crate::{device, filesystem, mount, store, tool};
+use crate::{backing, device, filesystem, mount, store, tool};
 
 pub fn of(id: &VolumeId, error: &Error) -> Status {
     about(id, code(error), error)
 }
 
-pub fn of_queue(id: &VolumeId, error: &queue::Error) -> Status {
-    let code = match error {
-        queue::Error::Busy { .. } => Code::Aborted,
-        queue::Error::StillRunning(_) => Code::DeadlineExceeded,
-        queue::Error::Lost(_) => Code::Unavailable,
-    };
-    about(id, code, error)
+pub fn of_call(id: &VolumeId, error: &CallError) -> Status {
+    match error {
+        CallError::Failed(error) => of(id, error),
+        CallError::Queue(error) => about(id, queue_code(error), error),
+    }
 }
 
-pub fn of_pool(error: &images::Error) -> Status {
-    Status::new(pool_code(error), format!("{}.", Printable(&error.to_string())))
+/// For an error that concerns the whole pool, and so names no volume.
+pub fn of_pool(error: &backing::Error) -> Status {
+    Status::new(backing_code(error), format!("{}.", Printable(&error.to_string())))
 }
 
 fn about(id: &VolumeId, code: Code, error: &impl ToString) -> Status {
@@ -37,11 +35,11 @@ fn about(id: &VolumeId, code: Code, error: &impl ToString) -> Status {
 fn code(error: &Error) -> Code {
     use Error::*;
     match error {
-        NoSuchVolume | NoSuchSource(_) | NotAt(_) | Unreachable(_) => Code::NotFound,
+        NoSuchSource(_) | NotAt(_) | Unreachable(_) => Code::NotFound,
         NameTaken(_) | StagedOtherwise(_) | PublishedOtherwise { .. } => Code::AlreadyExists,
         UnlikeSource { .. } => Code::InvalidArgument,
-        NoSizeFits(_) | SmallerThanSource(_) => Code::OutOfRange,
-        TooManyTargets(_) | PoolFull { .. } => Code::ResourceExhausted,
+        SmallerThanSource(_) => Code::OutOfRange,
+        TooManyTargets(_) => Code::ResourceExhausted,
         NotGrown { .. } | Stopping | NoAnswer => Code::Unavailable,
         UnlikeStage(_)
         | StagedElsewhere(_)
@@ -51,8 +49,6 @@ fn code(error: &Error) -> Code {
         | InUse(_)
         | NotOurs(_)
         | DeadMount(_)
-        | HostUses { .. }
-        | Alias { .. }
         | ReadOnlyDevice(_)
         | NeedsCheck
         | Unhealthy(_)
@@ -60,16 +56,13 @@ fn code(error: &Error) -> Code {
         | PublishedOffline { .. }
         | PartitionNotGrown(_)
         | GrowthFailedBefore(_)
-        | NotStagedForRetry
-        | NotTrimmable(_)
         | FreezeExpired(_)
         | TooLargeToFreeze { .. }
         | CopyFailedBefore(_)
         | Torn => Code::FailedPrecondition,
-        Device(error) => device_code(error),
         Filesystem(error) => filesystem_code(error),
         Mount(error) => mount_code(error),
-        Pool(error) => pool_code(error),
+        Backing(error) => backing_code(error),
         Record(error) => record_code(error),
         System(failure) => system_code(failure),
     }
@@ -127,20 +120,30 @@ fn mount_code(error: &mount::Error) -> Code {
     }
 }
 
-fn pool_code(error: &images::Error) -> Code {
-    use images::Error::*;
+fn backing_code(error: &backing::Error) -> Code {
+    use backing::Error::*;
     match error {
-        NoRoom { .. } | Full | TooMany | ReadOnly => Code::ResourceExhausted,
-        TooLarge(_) => Code::OutOfRange,
-        ImageMissing(_)
-        | ImageShort { .. }
-        | RecordMissing(_)
-        | AttachedByOthers { .. }
-        | OpenForWriting { .. } => Code::FailedPrecondition,
-        Loop(device::loops::Error::System(failure)) => system_code(failure),
-        Unavailable { .. } | Stopped | Loop(_) => Code::Unavailable,
+        NoSuchVolume => Code::NotFound,
+        NoRoom { .. } | Full | TooMany(_) | ReadOnly | TooFullToMount { .. } => {
+            Code::ResourceExhausted
+        }
+        NoSizeFits(_) | TooLarge(_) => Code::OutOfRange,
+        UsedByHost { .. } | UsedUnderOtherId { .. } | NotTrimmable(_) | FailedPrecondition(_) => {
+            Code::FailedPrecondition
+        }
+        Loop(device::loops::Error::System(failure)) | System(failure) => system_code(failure),
+        Unavailable(_) | CopyStopped | Loop(_) => Code::Unavailable,
+        Device(error) => device_code(error),
+        Filesystem(error) => filesystem_code(error),
         Record(error) => record_code(error),
-        System(failure) => system_code(failure),
+    }
+}
+
+fn queue_code(error: &queue::Error) -> Code {
+    match error {
+        queue::Error::Busy { .. } => Code::Aborted,
+        queue::Error::StillRunning(_) => Code::DeadlineExceeded,
+        queue::Error::Lost(_) => Code::Unavailable,
     }
 }
 

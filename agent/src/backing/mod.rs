@@ -1,4 +1,262 @@
 //! Where a volume's block device comes from.
+//!
+//! Each kind of storage is a folder that implements [`Backing`], and also [`Pool`] if it creates
+//! its own volumes. [`Backings::pool_of`] is the one place that tells the kinds apart.
 
+mod backings;
 pub mod disk;
+mod error;
+pub mod host_use;
 pub mod images;
+mod pool;
+mod record;
+mod size;
+mod space;
+
+pub use backings::Backings;
+pub use error::{Error, Unavailable};
+pub use pool::{COPY_SAMPLE_BYTES, Draft, Features, Pool, Progress, Source};
+pub use record::{Entry, ObjectName, Purpose, Record};
+pub use size::{SizeCheck, SizeRange};
+pub use space::{Reserve, Space};
+
+use crate::device::{BlockDevice, DeviceNode};
+use crate::filesystem::{Evidence, Filesystem, History, Intent};
+use crate::id::VolumeId;
+use crate::sys::Failure;
+use crate::threads::Threads;
+
+/// One kind of storage. Every method blocks, and those that change a volume are called with that
+/// volume's lock held. A default does nothing, which suits storage that lacks the feature.
+pub trait Backing: Send + Sync {
+    // Attaching and releasing.
+
+    /// Whether the agent creates and removes the block device, as it does a loop device. If not,
+    /// the device may be the host's, and is checked for that before its first stage.
+    fn owns_devices(&self) -> bool;
+
+    /// Whether the volume is known to exist. Reads nothing that could hang.
+    fn exists(&self, id: &VolumeId) -> bool;
+
+    /// Opens the volume's whole device, and attaches it first if need be.
+    fn attach(&self, id: &VolumeId, request: AttachRequest<'_>) -> Result<Attached, Error>;
+
+    /// The volume's whole device, if it has one now. Needs no record. `last_seen` spares a search.
+    fn find_attached(
+        &self,
+        id: &VolumeId,
+        last_seen: Option<&DeviceNode>,
+    ) -> Result<Option<DeviceNode>, Failure>;
+
+    /// Whether `node` is the volume's device, or a partition of it.
+    fn is_device_of(&self, id: &VolumeId, node: &DeviceNode) -> bool;
+
+    /// Detaches the volume's device, and returns whether it did. Needs no record.
+    fn release(&self, _id: &VolumeId, _last_seen: Option<&DeviceNode>) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    /// Cancels a release that the kernel has put off until the device's last close.
+    fn cancel_release(&self, _id: &VolumeId, _last_seen: Option<&DeviceNode>) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Fails if the volume's data is missing, or its record cannot be read.
+    fn check_intact(&self, _id: &VolumeId) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Fails if someone writes to the volume's data without going through its device.
+    fn check_no_other_writer(&self, _id: &VolumeId) -> Result<(), Error> {
+        Ok(())
+    }
+
+    // Proving the volume blank, and keeping its history.
+
+    /// Reads what the volume holds, for the verdict on formatting it.
+    fn gather_evidence(
+        &self,
+        _id: &VolumeId,
+        device: &BlockDevice,
+        history: History,
+    ) -> Result<Evidence, Error> {
+        Ok(Evidence::of_device(device, &device.file, history)?)
+    }
+
+    /// Makes it durable that this format is about to start, so that a retry can finish it.
+    fn record_format_intent(
+        &self,
+        id: &VolumeId,
+        device: &BlockDevice,
+        intent: Intent,
+    ) -> Result<(), Error>;
+
+    /// Erases the marker, if [`Self::record_format_intent`] writes one to the device itself.
+    fn erase_format_marker(&self, _device: &BlockDevice) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// The value for [`HistoryKey::file`], for a volume that someone else has mounted.
+    fn history_file(&self, _id: &VolumeId, _partition: u32) -> Option<String> {
+        None
+    }
+
+    fn history(&self, key: HistoryKey<'_>) -> Result<History, Error>;
+
+    /// Returns once the changed history is durable.
+    fn update_history(
+        &self,
+        key: HistoryKey<'_>,
+        change: &dyn Fn(&mut History),
+    ) -> Result<(), Error>;
+
+    /// Erases an unstaged volume and its history. Returns what it held, a phrase for each finding.
+    fn wipe(&self, id: &VolumeId, request: ResetRequest<'_>) -> Result<Vec<String>, Error>;
+
+    /// Clears an unstaged volume's used flag, and returns whether that was set.
+    fn clear_used_flag(&self, id: &VolumeId, request: ResetRequest<'_>) -> Result<bool, Error>;
+
+    // Growing.
+
+    /// Compares the volume with the size that is asked for. `staged` is its device, if it is staged.
+    fn check_size(
+        &self,
+        id: &VolumeId,
+        staged: Option<&DeviceNode>,
+        range: SizeRange,
+    ) -> Result<SizeCheck, Error>;
+
+    /// Returns once the storage durably has at least `size` bytes.
+    fn grow(&self, _id: &VolumeId, _size: u64) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Makes the attached device show the size of the storage behind it.
+    fn refresh_size(&self, _device: &BlockDevice) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Records a size that the volume is to get once it is no longer published.
+    fn defer_growth(&self, _id: &VolumeId, _size: u64) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Lets a filesystem growth that failed be tried once more.
+    fn clear_failed_growth(&self, key: HistoryKey<'_>) -> Result<(), Error>;
+
+    // Space. A sparse volume takes space from its pool only as it is written.
+
+    fn is_sparse(&self, _id: &VolumeId) -> bool {
+        false
+    }
+
+    /// The volume's entry as it is now. Fails, saying why, if a trim would free nothing.
+    fn entry_for_trim(&self, id: &VolumeId) -> Result<Entry, Error>;
+
+    /// How many more bytes can be written before writes fail. `None` if the space is guaranteed.
+    fn free_bytes(&self, _id: &VolumeId) -> Result<Option<u64>, Failure> {
+        Ok(None)
+    }
+
+    /// Frees what space it can if a mount may run out. Returns whether space is that short.
+    fn make_room_to_mount(&self, _id: &VolumeId) -> bool {
+        false
+    }
+
+    /// The error to give in place of an I/O error, if the volume's writes fail for lack of space.
+    fn out_of_space_error(&self, _id: &VolumeId) -> Option<Error> {
+        None
+    }
+
+    /// Allocates again whatever a tool's discards have freed in a preallocated volume.
+    fn reallocate(&self, _id: &VolumeId) -> Result<(), Error> {
+        Ok(())
+    }
+
+    // Reporting. These run without the volume's lock.
+
+    /// The volume's entry, and what is wrong with its storage. May hang.
+    fn describe(&self, _id: &VolumeId) -> (Option<Entry>, Vec<Fault>) {
+        (None, Vec::new())
+    }
+
+    /// The volume's entry as last read. Never hangs.
+    fn cached_entry(&self, _id: &VolumeId) -> Option<Entry> {
+        None
+    }
+
+    /// The size of a volume that exists though it has no entry.
+    fn size_without_entry(&self, _id: &VolumeId) -> Option<u64> {
+        None
+    }
+
+    /// The threads for its volumes' health checks, so that one hung backing cannot take them all.
+    fn health_threads(&self) -> &Threads;
+}
+
+const MAX_HEALTH_THREADS: usize = 128;
+
+/// How `wipe` and `forget` name the used flag among their findings.
+pub const USED_FLAG: &str = "this node's mark that the volume has been used";
+
+/// Locks a whole device for one volume until the operation ends, or fails if another has it. A
+/// backing calls this if two ids can lead to one device.
+pub type LockDevice<'a> = &'a dyn Fn(&DeviceNode) -> Result<(), Error>;
+
+#[derive(Clone, Copy)]
+pub struct AttachRequest<'a> {
+    /// The partition that will be used, or 0 for the whole device.
+    pub partition: u32,
+    /// The device that the volume had before, which spares a search.
+    pub last_seen: Option<&'a DeviceNode>,
+    /// Whether work that had to wait for a writable stage, such as a deferred growth, may be done.
+    pub may_modify: bool,
+    pub lock_device: LockDevice<'a>,
+}
+
+pub struct Attached {
+    /// The whole device.
+    pub device: BlockDevice,
+    /// The value for [`HistoryKey::file`].
+    pub history_file: Option<String>,
+    pub properties: Properties,
+    /// The optional work that failed.
+    pub warnings: Vec<String>,
+}
+
+/// What a stage needs to know about the storage behind a device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Properties {
+    /// The filesystem that was named when the volume was created.
+    pub created_for: Option<Filesystem>,
+    pub is_preallocated: bool,
+    /// Blocks that were never written may read as random bytes.
+    pub noise_is_blank: bool,
+}
+
+/// Says where a volume's [`History`] is kept.
+#[derive(Clone, Copy)]
+pub struct HistoryKey<'a> {
+    pub id: &'a VolumeId,
+    /// The name of its file in `state_dir`, for storage that has no records of its own.
+    pub file: Option<&'a str>,
+}
+
+/// What `wipe` and `forget` are asked.
+#[derive(Clone, Copy)]
+pub struct ResetRequest<'a> {
+    pub partition: u32,
+    /// Only report, and change nothing.
+    pub dry_run: bool,
+    pub lock_device: LockDevice<'a>,
+}
+
+/// Something that is wrong with a volume's storage, with the message for the operator.
+#[derive(Debug)]
+pub enum Fault {
+    PoolUnavailable(String),
+    RecordDamaged(String),
+    DataMissing(String),
+    PoolFull(String),
+    PoolNearlyFull(String),
+}

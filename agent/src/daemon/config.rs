@@ -1,5 +1,6 @@
 //! The config file. Each value is checked as it is read, so that an error names its line.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
@@ -10,6 +11,8 @@ use blockagent_proto::{DEFAULT_SOCKET, size};
 use serde::de::{Error as _, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use crate::backing::Reserve;
+use crate::filesystem;
 use crate::mount::MountOptions;
 
 pub const DEFAULT_FILE: &str = "/etc/blockagent/config.toml";
@@ -63,29 +66,13 @@ pub struct Trim {
     pub interval: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reserve {
-    Percent(f64),
-    Bytes(u64),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Filesystem {
     #[serde(rename = "format", deserialize_with = "never_format")]
     pub never_format: bool,
-    pub extra_mount_options: ExtraMountOptions,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ExtraMountOptions {
-    #[serde(deserialize_with = "mount_options")]
-    pub ext4: Vec<String>,
-    #[serde(deserialize_with = "mount_options")]
-    pub ext3: Vec<String>,
-    #[serde(deserialize_with = "mount_options")]
-    pub xfs: Vec<String>,
+    #[serde(deserialize_with = "options_by_filesystem")]
+    pub extra_mount_options: HashMap<filesystem::Filesystem, Vec<String>>,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -232,6 +219,15 @@ fn socket<'de, D: Deserializer<'de>>(value: D) -> Result<PathBuf, D::Error> {
 fn mount_roots<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<PathBuf>, D::Error> {
     let roots = Vec::<String>::deserialize(value)?;
     roots.iter().map(|root| checked_path(root).map_err(D::Error::custom)).collect()
+}
+
+fn options_by_filesystem<'de, D: Deserializer<'de>>(
+    value: D,
+) -> Result<HashMap<filesystem::Filesystem, Vec<String>>, D::Error> {
+    #[derive(Deserialize)]
+    struct List(#[serde(deserialize_with = "mount_options")] Vec<String>);
+    let lists = HashMap::<filesystem::Filesystem, List>::deserialize(value)?.into_iter();
+    Ok(lists.map(|(name, List(list))| (name, list)).filter(|(_, list)| !list.is_empty()).collect())
 }
 
 fn mount_options<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error> {

@@ -1,9 +1,10 @@
 //! The process: its flags, config, logging, and life as a systemd service.
 
-pub mod config;
+mod config;
 mod folder_locks;
 mod logging;
 mod service;
+mod startup;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -67,7 +68,7 @@ fn run(flags: &Flags) -> anyhow::Result<()> {
     );
     logging::start();
     if flags.thaw {
-        return Ok(Freezer::new(&config.private_dir(), Duration::ZERO).thaw_abandoned()?);
+        return Ok(Freezer::new(&config.private_dir(), Duration::ZERO).thaw_left_frozen()?);
     }
     service::run(config)
 }

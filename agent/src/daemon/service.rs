@@ -12,14 +12,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_blocking;
 use tokio::time::{interval, sleep, timeout};
 
-use super::folder_locks;
+use super::config::Config;
+use super::{folder_locks, startup};
 use crate::api::Api;
-use crate::daemon::config::Config;
 use crate::metrics::{self, Metrics};
-use crate::volume::Volumes;
+use crate::ops::{self, Runner};
 use crate::{doctor, store, sys};
 
-/// One for each volume with work under way, and one for each that is being looked at. It is more
+/// One for each volume with work under way, and one for each health check. It is more
 /// than the callers' budgets add up to, so that the shim cannot leave root without one.
 const MAX_THREADS: usize = 4096;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -32,37 +32,39 @@ pub fn run(config: Config) -> anyhow::Result<()> {
     let predecessor_is_stuck = folder_locks::lock_folders(&config)?;
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_all().max_blocking_threads(MAX_THREADS).build()?;
-    let result = runtime.block_on(serve(Arc::new(config), predecessor_is_stuck));
+    let result = runtime.block_on(serve(&config, predecessor_is_stuck));
     // Work that is still running is safe to cut short: the retry finishes it.
     runtime.shutdown_background();
     result
 }
 
-async fn serve(config: Arc<Config>, predecessor_is_stuck: bool) -> anyhow::Result<()> {
+async fn serve(config: &Config, predecessor_is_stuck: bool) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let volumes = Arc::new(Volumes::open(&config, predecessor_is_stuck)?);
-    volumes.check_pool().await;
-    let metrics = Arc::new(Metrics::new(Arc::clone(&volumes))?);
+    let runner = Arc::new(Runner::new(startup::open_volumes(config, predecessor_is_stuck)?));
+    let volumes = &runner.volumes;
+    volumes.backings.refresh_pool().await;
+    let metrics = Arc::new(Metrics::new(Arc::clone(&runner))?);
     if let Some(address) = config.metrics.listen {
         tokio::spawn(serve_metrics(address, Arc::clone(&metrics)));
     }
     let listener =
-        listen(&config).with_context(|| format!("cannot listen at {}", config.socket.display()))?;
-    doctor::log(&doctor::examine(&config, &volumes, true));
-    doctor::log(&doctor::examine_pool(&config, &volumes).await);
+        listen(config).with_context(|| format!("cannot listen at {}", config.socket.display()))?;
+    let doctor = Arc::new(startup::doctor(config));
+    doctor::log(&doctor.check_node(volumes, true));
+    doctor::log(&doctor.check_pool(volumes).await);
 
-    tokio::spawn(Arc::clone(&volumes).watch_pool());
-    tokio::spawn(Arc::clone(&volumes).maintain_volumes());
-    tokio::spawn(expire_histories(Arc::clone(&volumes)));
+    tokio::spawn(Arc::clone(&volumes.backings).watch_pool());
+    tokio::spawn(ops::maintain(Arc::clone(&runner)));
+    tokio::spawn(expire_histories(Arc::clone(&runner)));
     if let Some(limit) = sd_notify::watchdog_enabled() {
-        tokio::spawn(feed_watchdog(Arc::clone(&volumes), limit));
+        tokio::spawn(feed_watchdog(Arc::clone(&runner), limit));
     }
     tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = %config.socket.display(), "ready");
     drop(sd_notify::notify(&[NotifyState::Ready]));
 
-    let mut server =
-        tokio::spawn(Api { config, volumes: Arc::clone(&volumes), metrics }.serve(listener));
+    let api = Api { runner: Arc::clone(&runner), doctor, metrics };
+    let mut server = tokio::spawn(api.serve(listener, config.allowed_uids.clone()));
     tokio::select! {
         ended = &mut server => ended?.context("the API stopped")?,
         _ = terminate.recv() => {}
@@ -73,12 +75,12 @@ async fn serve(config: Arc<Config>, predecessor_is_stuck: bool) -> anyhow::Resul
     server.abort();
     volumes.freezer.stop();
     let drained = async {
-        while !volumes.queue.running().is_empty() {
+        while !runner.queue.running().is_empty() {
             sleep(Duration::from_millis(10)).await;
         }
     };
     drop(timeout(DRAIN_TIMEOUT, drained).await);
-    volumes.note_failed_writes();
+    volumes.registry.save_failed_writes();
     Ok(())
 }
 
@@ -97,11 +99,11 @@ fn listen(config: &Config) -> anyhow::Result<UnixListener> {
 
 /// A port that someone else has taken is no reason to leave the node without its volumes.
 async fn serve_metrics(address: SocketAddr, metrics: Arc<Metrics>) {
-    let mut said = false;
+    let mut has_logged = false;
     let listener = loop {
         match TcpListener::bind(address).await {
             Ok(listener) => break listener,
-            Err(error) if !std::mem::replace(&mut said, true) => {
+            Err(error) if !std::mem::replace(&mut has_logged, true) => {
                 tracing::error!(
                     "cannot serve metrics at {address}: {error}. Free that address, or change metrics.listen"
                 );
@@ -113,26 +115,31 @@ async fn serve_metrics(address: SocketAddr, metrics: Arc<Metrics>) {
     metrics::http::serve(listener, metrics).await;
 }
 
-async fn expire_histories(volumes: Arc<Volumes>) {
+async fn expire_histories(runner: Arc<Runner>) {
     let mut daily = interval(Duration::from_secs(24 * 3600));
     loop {
         daily.tick().await;
-        let volumes = Arc::clone(&volumes);
-        drop(spawn_blocking(move || volumes.expire_histories()).await);
+        let runner = Arc::clone(&runner);
+        let expire = move || {
+            let staged = runner.volumes.registry.all().into_iter();
+            let in_use: Vec<_> = staged.filter_map(|staged| staged.history_file).collect();
+            runner.volumes.backings.disks.expire_histories(&in_use);
+        };
+        drop(spawn_blocking(expire).await);
     }
 }
 
 /// Reports only while a new call could be served: the event loop turns, a worker thread can be had,
 /// the shared tables are not locked up, and the device watcher lives. A hung volume is no reason to
 /// restart, and does not stop it.
-async fn feed_watchdog(volumes: Arc<Volumes>, limit: Duration) {
+async fn feed_watchdog(runner: Arc<Runner>, limit: Duration) {
     let mut ticks = interval(limit / 4);
     loop {
         ticks.tick().await;
-        let volumes = Arc::clone(&volumes);
+        let runner = Arc::clone(&runner);
         let is_well = move || {
-            drop((volumes.queue.running(), volumes.ids(None)));
-            volumes.inventory.watcher.is_running()
+            drop((runner.queue.running(), runner.volumes.ids(None)));
+            runner.volumes.backings.disks.inventory.watcher.is_running()
         };
         if spawn_blocking(is_well).await.unwrap_or(false) {
             drop(sd_notify::notify(&[NotifyState::Watchdog]));

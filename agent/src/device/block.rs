@@ -30,6 +30,16 @@ impl BlockDevice {
         Ok(Self { node: node.clone(), file, stable_path: node.path() })
     }
 
+    /// Opens a partition of this whole disk. `None` for partition 0, which means the whole disk.
+    pub fn open_partition(&self, partition: u32) -> Result<Option<Self>, Error> {
+        if partition == 0 {
+            return Ok(None);
+        }
+        let node = self.node.partitions().into_iter().find(|it| it.partition_number() == partition);
+        let missing = || Error::NoPartition { disk: self.node.clone(), partition };
+        Self::open(&node.ok_or_else(missing)?).map(Some)
+    }
+
     /// Whether nothing has the device or any partition of it mounted, mapped or otherwise claimed.
     /// Waits out a passing claim.
     pub fn can_open_exclusively(&self) -> Result<bool, Failure> {

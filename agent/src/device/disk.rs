@@ -67,11 +67,6 @@ impl Disk {
     pub(super) fn is_current(&self) -> bool {
         self.instance.node().is_some()
     }
-
-    pub fn open_partition(&self, partition: u32) -> Result<BlockDevice, Error> {
-        let node = self.node.partitions().into_iter().find(|p| p.partition_number() == partition);
-        BlockDevice::open(&node.ok_or(Error::NoPartition { disk: self.node.clone(), partition })?)
-    }
 }
 
 impl DeviceNode {

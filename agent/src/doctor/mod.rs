@@ -5,7 +5,7 @@ mod storage;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
@@ -13,76 +13,51 @@ use rustix::io::Errno;
 use rustix::mount::{FsOpenFlags, fsopen};
 use rustix::thread::CapabilitySet;
 
-pub use storage::examine_pool;
-
-use crate::daemon::config::Config;
+use crate::check::{Check, Severity};
 use crate::filesystem::Filesystem;
-use crate::id::Kind;
 use crate::latency::Tracer;
 use crate::lock;
 use crate::sys::process::has_capability;
 use crate::tool::Tool;
 use crate::volume::Volumes;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Severity {
-    Passed,
-    /// Works, but needs attention.
-    Warning,
-    /// Some operations will fail.
-    Error,
-    /// No volume of the affected kind can be served.
-    Fatal,
+/// Has the config keys of the same names, whose values it checks.
+pub struct Doctor {
+    pub socket: PathBuf,
+    pub allowed_uids: Vec<u32>,
+    pub mount_roots: Vec<PathBuf>,
+    pub state_dir: PathBuf,
+    pub runtime_dir: PathBuf,
 }
 
-#[derive(Clone, Debug)]
-pub struct Check {
-    pub name: String,
-    pub severity: Severity,
-    pub message: String,
-    pub fix: String,
-    /// `None` for every kind of volume.
-    pub affects: Option<Kind>,
-}
-
-impl Check {
-    pub fn passed(name: impl Into<String>, message: impl Into<String>) -> Self {
-        Self::failed(name, Severity::Passed, message, "")
-    }
-
-    pub fn failed(
-        name: impl Into<String>,
-        severity: Severity,
-        message: impl Into<String>,
-        fix: impl Into<String>,
-    ) -> Self {
-        Self {
-            name: name.into(),
-            severity,
-            message: message.into(),
-            fix: fix.into(),
-            affects: None,
+impl Doctor {
+    /// Checks all but the pool. Only with `run_tools` does this start a process or write anything.
+    /// Otherwise it reports the tools' last results.
+    pub fn check_node(&self, volumes: &Volumes, run_tools: bool) -> Vec<Check> {
+        if run_tools {
+            static TRYING: Mutex<()> = Mutex::new(());
+            let _one_at_a_time = lock(&TRYING);
+            volumes.tools.programs.try_all();
         }
+        let mut checks = vec![kernel(), system_calls()];
+        checks.extend(capabilities());
+        checks.extend(Filesystem::ALL.map(driver));
+        checks.extend(Tool::ALL.into_iter().filter_map(|it| tool(volumes, it)));
+        checks.extend([
+            uevents(volumes),
+            latency_tracing(volumes),
+            mount_namespace(),
+            socket(self),
+        ]);
+        checks.extend(self.mount_roots.iter().map(|root| mount_root(root)));
+        let folders = [("state_dir", &self.state_dir), ("runtime_dir", &self.runtime_dir)];
+        checks.extend(folders.map(|(key, dir)| storage::folder(key, dir, run_tools)));
+        checks
     }
-}
 
-/// All but the pool. Only with `run_tools` does this start a process or write anything. Otherwise
-/// the tools' last results stand.
-pub fn examine(config: &Config, volumes: &Volumes, run_tools: bool) -> Vec<Check> {
-    if run_tools {
-        static TRYING: Mutex<()> = Mutex::new(());
-        let _one_at_a_time = lock(&TRYING);
-        volumes.tools.programs.try_all();
+    pub async fn check_pool(&self, volumes: &Volumes) -> Vec<Check> {
+        storage::pool(&volumes.backings, self.mount_roots.clone()).await
     }
-    let mut checks = vec![kernel(), system_calls()];
-    checks.extend(capabilities());
-    checks.extend(Filesystem::ALL.map(driver));
-    checks.extend(Tool::ALL.into_iter().filter_map(|it| tool(volumes, it)));
-    checks.extend([uevents(volumes), latency_tracing(volumes), mount_namespace(), socket(config)]);
-    checks.extend(config.mount_roots.iter().map(|root| mount_root(root)));
-    let folders = [("state_dir", &config.state_dir), ("runtime_dir", &config.runtime_dir)];
-    checks.extend(folders.map(|(key, dir)| storage::folder(key, dir, run_tools)));
-    checks
 }
 
 pub fn log(checks: &[Check]) {
@@ -180,7 +155,7 @@ fn tool(volumes: &Volumes, tool: Tool) -> Option<Check> {
 }
 
 fn uevents(volumes: &Volumes) -> Check {
-    match volumes.inventory.watcher.polling_reason() {
+    match volumes.backings.disks.inventory.watcher.polling_reason() {
         None => Check::passed("uevents", "listening to the kernel"),
         Some(why) => {
             let message = format!("{why}, so new disks are noticed up to a second late");
@@ -196,7 +171,7 @@ fn uevents(volumes: &Volumes) -> Check {
 
 fn latency_tracing(volumes: &Volumes) -> Check {
     let name = "latency tracing";
-    match volumes.tracer() {
+    match &volumes.registry.tracer {
         Tracer::On(_) => Check::passed(name, "the eBPF program is attached"),
         Tracer::Off => Check::passed(name, "turned off by metrics.trace_latency"),
         Tracer::Unavailable(why) => {
@@ -229,7 +204,7 @@ fn mount_namespace() -> Check {
     }
 }
 
-fn socket(config: &Config) -> Check {
+fn socket(config: &Doctor) -> Check {
     let shown = config.socket.display();
     let failed =
         |severity, message: String, fix: &str| Check::failed("socket", severity, message, fix);

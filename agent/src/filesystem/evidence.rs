@@ -9,7 +9,8 @@ use super::direct_file::DirectFile;
 use super::refusal::Refusal;
 use super::scan::Scan;
 use super::signature::{self, Signature};
-use super::{Intent, ext, marker, xfs};
+use super::{Error, History, Intent, ext, marker, xfs};
+use crate::device::BlockDevice;
 
 /// It exists only if every read succeeded.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +59,12 @@ impl Superblock {
 impl Evidence {
     pub fn of_holes() -> Self {
         Self { signatures: Vec::new(), marker: None, contents: Contents::Holes }
+    }
+
+    /// Gathers the evidence for `device` by reading `data`: the device itself, or the image behind it.
+    pub fn of_device(device: &BlockDevice, data: &File, history: History) -> Result<Self, Error> {
+        Self::gather(data, history.formatting)
+            .map_err(|cause| Error::Unreadable { device: device.stable_path.clone(), cause })
     }
 
     /// Only reads. `recorded` is the format that the volume's record says was begun.

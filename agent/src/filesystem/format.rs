@@ -17,13 +17,13 @@ use crate::tool::Tool;
 
 impl UnmountedDevice<'_> {
     /// `announce` must make the intent durable. It is called just before mkfs starts.
-    pub fn format(
+    pub fn format<E: From<Error>>(
         &self,
         proof: ProvenEmpty,
         filesystem: Filesystem,
         options: &FormatOptions,
-        announce: impl FnOnce(Intent) -> Result<(), Failure>,
-    ) -> Result<Superblock, Error> {
+        announce: impl FnOnce(Intent) -> Result<(), E>,
+    ) -> Result<Superblock, E> {
         let node = &self.device.node;
         options.check(filesystem)?;
         filesystem.check_size(node.size())?;
@@ -40,14 +40,16 @@ impl UnmountedDevice<'_> {
 
         self.claim(program.tool)?;
         // The new intent will not excuse what the last one left.
-        self.scrub(proof.debris()).doing(format_args!("clear an unfinished format from {node}"))?;
+        self.scrub(proof.debris())
+            .doing(format_args!("clear an unfinished format from {node}"))
+            .map_err(Error::from)?;
         announce(intent)?;
         let exit = self.run(&program, args, None).inspect_err(|_| self.withdraw_marker())?;
         crash::point("format.ran");
-        let made = if exit.code == 0 { self.finished(intent)? } else { None };
+        let made = if exit.code == 0 { self.finished(intent).map_err(Error::from)? } else { None };
         made.ok_or_else(|| {
             self.withdraw_marker();
-            self.failed(program.tool, exit)
+            self.failed(program.tool, exit).into()
         })
     }
 

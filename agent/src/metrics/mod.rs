@@ -19,11 +19,11 @@ use tonic::Code;
 
 use self::ebs::Ebs;
 use self::text::TextWriter;
-use crate::backing::images::Pool;
 use crate::device::DeviceNode;
 use crate::device::ebs::Statistics;
 use crate::id::{Kind, VolumeId};
-use crate::volume::{Report, Volumes};
+use crate::ops::Runner;
+use crate::volume::Report;
 
 const SECONDS: [f64; 16] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
@@ -31,7 +31,7 @@ const SECONDS: [f64; 16] = [
 const POOL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Metrics {
-    volumes: Arc<Volumes>,
+    runner: Arc<Runner>,
     ebs: Ebs,
     registry: Registry,
     durations: HistogramVec,
@@ -41,7 +41,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(volumes: Arc<Volumes>) -> prometheus::Result<Self> {
+    pub fn new(runner: Arc<Runner>) -> prometheus::Result<Self> {
         let seconds = |name, help| HistogramOpts::new(name, help).buckets(SECONDS.into());
         let durations =
             seconds("blockagent_operation_duration_seconds", "How long operations took.");
@@ -50,7 +50,7 @@ impl Metrics {
             seconds("blockagent_disk_wait_seconds", "How long calls waited for an absent disk.");
         let refusals = "Stages refused because of what the device holds.";
         let metrics = Self {
-            volumes,
+            runner,
             ebs: Ebs::new(),
             registry: Registry::new(),
             durations: HistogramVec::new(durations, &["operation"])?,
@@ -80,20 +80,20 @@ impl Metrics {
 
     /// The text format. With a kind, only that kind's volumes are in it.
     pub async fn render(&self, kind: Option<Kind>) -> String {
-        let mut writer = TextWriter::default();
+        let (volumes, mut writer) = (&self.runner.volumes, TextWriter::default());
         let version = [("version", env!("CARGO_PKG_VERSION"))];
         writer.gauge("blockagent_build_info", "The agent's version.", &version, 1.0);
-        latency::describe_tracer(&mut writer, self.volumes.tracer());
+        latency::describe_tracer(&mut writer, &volumes.registry.tracer);
         // First, so that the devices answer while the rest is gathered.
         let questions = (kind != Some(Kind::Pool)).then(|| self.ask_ebs_volumes());
         let describe = |report: Report| {
             volumes::describe(&mut writer, &report);
-            latency::describe(&mut writer, self.volumes.tracer(), &report.id);
+            latency::describe(&mut writer, &volumes.registry.tracer, &report.id);
         };
-        self.volumes.each_report(self.volumes.ids(kind), describe).await;
+        self.runner.each_report(volumes.ids(kind), describe).await;
         self.ebs.describe(&mut writer, questions.unwrap_or_default()).await;
         if kind != Some(Kind::Disk) {
-            let space = timeout(POOL_TIMEOUT, self.volumes.read_pool(Pool::space));
+            let space = timeout(POOL_TIMEOUT, volumes.backings.read_pool(|pool| pool.space()));
             volumes::describe_pool(&mut writer, space.await.ok().and_then(Result::ok).as_ref());
         }
         let mut page = String::new();
@@ -105,7 +105,8 @@ impl Metrics {
     }
 
     fn ask_ebs_volumes(&self) -> Vec<(VolumeId, ebs::Question)> {
-        let disks = self.volumes.staged().into_iter().filter(|it| it.id.kind() == Kind::Disk);
+        let disks =
+            self.runner.volumes.registry.all().into_iter().filter(|it| it.id.kind() == Kind::Disk);
         let ebs =
             disks.filter(|it| DeviceNode::numbered(it.disk).is_some_and(|disk| disk.is_ebs()));
         self.ebs.ask(ebs.map(|it| (it.id, it.device)), Statistics::read)

@@ -1,7 +1,7 @@
 //! The series of each volume, and of the pool.
 
 use super::text::TextWriter;
-use crate::backing::images::{ObjectName, Space};
+use crate::backing::{ObjectName, Space};
 use crate::filesystem::Filesystem;
 use crate::id::Kind;
 use crate::volume::{Report, Staged};

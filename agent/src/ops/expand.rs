@@ -1,25 +1,25 @@
-//! Growing a volume: whether it may, and what is remembered if it may not yet.
+//! Growing a volume: its storage, then its devices, then its filesystem.
 
 use std::path::PathBuf;
 
-use super::request::{Expand, SizeRange};
+use super::request::Expand;
+use crate::backing::{HistoryKey, SizeCheck, SizeRange};
 use crate::device::DeviceNode;
-use crate::volume::stack::Stack;
-use crate::volume::{Error, Outcome, Staged, Volumes};
-
-/// A partition table's own needs, and the alignment of the last partition's end.
-const PARTITION_SLACK: u64 = 16 << 20;
+use crate::filesystem::{Filesystem, MountedFilesystem};
+use crate::mount::OpenMount;
+use crate::volume::{Error, Outcome, Problem, Stack, Staged, Volume, growth, health, mounts};
 
 #[derive(Clone, Debug, Default)]
 struct Situation {
-    /// The device, its read-only views and a filesystem that is to be grown all have the size.
+    /// Every layer has the size, and so has a filesystem that is to be grown.
     is_large_enough: bool,
+    /// In what way it is read-only, if it is.
     read_only: Option<&'static str>,
     /// Where it is published, if it may grow only offline.
     published_offline: Option<PathBuf>,
-    /// A disk that its provider has yet to grow.
-    short_disk: Option<DeviceNode>,
-    /// A partition that leaves the disk's new space to others.
+    /// A device that its provider has yet to grow.
+    short_device: Option<DeviceNode>,
+    /// A partition that does not reach the device's new end.
     short_partition: Option<DeviceNode>,
 }
 
@@ -28,39 +28,143 @@ enum Step {
     Nothing,
     RefuseReadOnly(&'static str),
     RefusePublished(PathBuf),
-    WaitForDisk(DeviceNode),
+    WaitForDevice(DeviceNode),
     RefusePartition(DeviceNode),
     Grow,
 }
 
-fn look(stack: &Stack, wanted: u64, offline_only: bool) -> Result<Situation, Error> {
-    let attached = stack.node.as_ref().filter(|_| stack.entry.is_none());
-    let short_disk = attached.map(DeviceNode::whole).filter(|disk| disk.size() < wanted);
-    // The size is the whole disk's, of which a partition that reaches its end has all it can.
-    let falls_short = |node: &&DeviceNode| {
-        let end = node.value("start").map(|start| start * 512 + node.size());
-        end.is_some_and(|end| end + PARTITION_SLACK < wanted)
+/// The outcome's value is the device's size.
+pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> {
+    let Volume { id, backing, .. } = volume;
+    backing.check_intact(id)?;
+    backing.check_no_other_writer(id)?;
+    let mut staged = find_staged(volume, want)?;
+    let stack = staged.as_ref().map(|staged| Stack::reopen(volume, staged)).transpose()?;
+    let mount = match &staged {
+        Some(staged) if !want.device_only => open_healthy_mount(volume, staged)?,
+        _ => None,
     };
-    let short_partition = attached.filter(falls_short).cloned();
-    let device_has_size = match attached {
-        Some(_) => short_disk.is_none() && short_partition.is_none(),
-        None => stack.size() >= wanted,
-    };
-    let is_filled = stack.filesystem().map_or(Ok(true), |it| it.fills_device())?;
+    let device = stack.as_ref().map(|stack| &stack.top().node);
+    let size = backing.check_size(id, device, want.size)?;
+    if want.retry {
+        backing.clear_failed_growth(
+            staged.as_ref().map_or(HistoryKey { id, file: None }, Staged::history_key),
+        )?;
+    }
 
-    let staged = stack.staged.as_ref();
-    let read_only = match stack.node.as_ref().is_some_and(DeviceNode::is_read_only) {
+    let layers_are_grown =
+        stack.as_ref().map_or(Ok(true), |it| layers_are_grown(it, mount.as_ref()))?;
+    match decide(situation(&size, layers_are_grown, staged.as_ref(), want.offline_only)) {
+        Step::Nothing => {
+            // An agent that was killed just after growing the storage has not synced it.
+            backing.grow(id, size.wanted)?;
+            Ok(Outcome::changed(false).with_value(size.current))
+        }
+        Step::RefuseReadOnly(why) => Err(Error::ReadOnlyGrowth(why)),
+        Step::RefusePublished(target) => {
+            backing.defer_growth(id, size.wanted)?;
+            set_growth_due(volume, staged.as_mut(), true)?;
+            let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+            Err(Error::PublishedOffline {
+                node: want.node.clone().unwrap_or_else(hostname),
+                target,
+            })
+        }
+        Step::WaitForDevice(device) => {
+            if let Err(error) = device.rescan() {
+                tracing::warn!(volume_id = %id, "{error}");
+            }
+            Err(Error::NotGrown { size: device.size(), device, wanted: size.wanted })
+        }
+        Step::RefusePartition(partition) => Err(Error::PartitionNotGrown(partition)),
+        Step::Grow => {
+            // Kubelet asks for the filesystem's part only after a publish, when it is too late.
+            if want.offline_only && want.device_only {
+                set_growth_due(volume, staged.as_mut(), true)?;
+            }
+            // The storage keeps its new size even if the rest fails. The next stage finishes it.
+            backing.grow(id, size.wanted)?;
+            stack.iter().try_for_each(|stack| grow_layers(stack, mount.as_ref()))?;
+            if !want.device_only {
+                set_growth_due(volume, staged.as_mut(), false)?;
+            }
+            Ok(Outcome::changed(true).with_value(device.map_or(size.wanted, DeviceNode::size)))
+        }
+    }
+}
+
+/// Finishes a growth that had to wait, now that the volume is staged but has no target.
+pub(super) fn finish_deferred(volume: Volume<'_>, staged: &mut Staged) -> Result<(), Error> {
+    let pending =
+        volume.backing.cached_entry(volume.id).and_then(|it| it.record.pending_size_bytes);
+    if pending.is_none() && !staged.growth_due {
+        return Ok(());
+    }
+    set_growth_due(volume, Some(staged), true)?;
+    let size = SizeRange { required: pending, limit: None };
+    drop(expand(volume, &Expand { size, ..Expand::default() })?);
+    set_growth_due(volume, Some(staged), false)
+}
+
+/// The volume's record. Fails if the caller expects the volume at a path where it is not.
+fn find_staged(volume: Volume<'_>, want: &Expand) -> Result<Option<Staged>, Error> {
+    let at = want.path.as_deref().map(|path| mounts::confine_expected(volume, path)).transpose()?;
+    let mut staged = mounts::find_or_adopt(volume, at.as_ref())?;
+    staged.iter_mut().for_each(|staged| mounts::drop_unmounted_targets(volume, staged));
+    if let Some(at) = at.filter(|at| !staged.as_ref().is_some_and(|it| it.is_at(at.path()))) {
+        // Someone else may have published it since it was recorded.
+        mounts::discover_at(volume, at.path())?;
+    }
+    Ok(staged)
+}
+
+/// `None` for raw block.
+fn open_healthy_mount(
+    volume: Volume<'_>,
+    staged: &Staged,
+) -> Result<Option<(Filesystem, OpenMount)>, Error> {
+    let (mount, problem) = health::open_staging_mount(volume, staged)?;
+    match problem.filter(Problem::is_error) {
+        Some(problem) => Err(Error::Unhealthy(problem)),
+        None => Ok(staged.filesystem.zip(mount)),
+    }
+}
+
+fn layers_are_grown(
+    stack: &Stack<'_>,
+    mount: Option<&(Filesystem, OpenMount)>,
+) -> Result<bool, Error> {
+    let Some(&(filesystem, ref root)) = mount else { return Ok(stack.sizes_agree()?) };
+    Ok(MountedFilesystem { filesystem, root, device: stack.top() }.fills_device()?)
+}
+
+fn grow_layers(stack: &Stack<'_>, mount: Option<&(Filesystem, OpenMount)>) -> Result<(), Error> {
+    stack.refresh_sizes()?;
+    if let Some((filesystem, mount)) = mount {
+        growth::grow_online(stack, *filesystem, mount)?;
+        stack.volume.backing.reallocate(stack.volume.id)?;
+    }
+    Ok(())
+}
+
+fn situation(
+    size: &SizeCheck,
+    layers_are_grown: bool,
+    staged: Option<&Staged>,
+    offline_only: bool,
+) -> Situation {
+    let read_only = match size.is_read_only {
         true => Some("a read-only device"),
         false => staged.filter(|staged| staged.read_only).map(|_| "staged read-only"),
     };
-    let published = staged.and_then(|staged| staged.publications.keys().next());
-    Ok(Situation {
-        is_large_enough: device_has_size && stack.views_have_the_size() && is_filled,
+    let target = staged.and_then(|staged| staged.publications.keys().next());
+    Situation {
+        is_large_enough: size.is_large_enough && layers_are_grown,
         read_only,
-        published_offline: published.filter(|_| offline_only).cloned(),
-        short_disk,
-        short_partition,
-    })
+        published_offline: target.filter(|_| offline_only).cloned(),
+        short_device: size.short_device.clone(),
+        short_partition: size.short_partition.clone(),
+    }
 }
 
 fn decide(situation: Situation) -> Step {
@@ -68,92 +172,16 @@ fn decide(situation: Situation) -> Step {
         Situation { is_large_enough: true, .. } => Step::Nothing,
         Situation { read_only: Some(why), .. } => Step::RefuseReadOnly(why),
         Situation { published_offline: Some(target), .. } => Step::RefusePublished(target),
-        Situation { short_disk: Some(disk), .. } => Step::WaitForDisk(disk),
+        Situation { short_device: Some(device), .. } => Step::WaitForDevice(device),
         Situation { short_partition: Some(partition), .. } => Step::RefusePartition(partition),
         _ => Step::Grow,
     }
 }
 
-impl Volumes {
-    /// Returns the device's size too.
-    pub fn expand(&self, want: &Expand) -> Result<(Outcome, u64), Error> {
-        let (id, required) = (&want.id, want.size.required.unwrap_or(0));
-        let mut stack = self.open_stack(want)?;
-        if want.retry {
-            self.forget_failed_growth(id, &mut stack)?;
-        }
-        let wanted = match &stack.entry {
-            Some(entry) if required <= entry.size => entry.size,
-            Some(_) => want.size.fit(required).ok_or(Error::NoSizeFits(required))?,
-            None => required,
-        };
-        match decide(look(&stack, wanted, want.offline_only)?) {
-            Step::Nothing => {
-                // An agent that was killed just after growing the image has not synced it.
-                stack.entry.iter_mut().try_for_each(|entry| self.pool.grow(id, entry, wanted))?;
-                Ok((Outcome::changed(false), stack.size()))
-            }
-            Step::RefuseReadOnly(why) => Err(Error::ReadOnlyGrowth(why)),
-            Step::RefusePublished(target) => {
-                if let Some(entry) = stack.entry.as_mut().filter(|entry| entry.size < wanted) {
-                    self.pool.check_growth(entry, wanted)?;
-                    self.pool.update(id, entry, |it| it.pending_size_bytes = Some(wanted))?;
-                }
-                self.set_growth_due(stack.staged.as_mut(), true)?;
-                let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-                Err(Error::PublishedOffline {
-                    node: want.node.clone().unwrap_or_else(host),
-                    target,
-                })
-            }
-            Step::WaitForDisk(disk) => {
-                if let Err(error) = disk.rescan() {
-                    tracing::warn!(volume_id = %id, "{error}");
-                }
-                Err(Error::NotGrown { size: disk.size(), disk, wanted })
-            }
-            Step::RefusePartition(partition) => Err(Error::PartitionNotGrown(partition)),
-            Step::Grow => {
-                // Kubelet asks for the filesystem's part only after a publish, when it is too late.
-                if want.offline_only && want.device_only {
-                    self.set_growth_due(stack.staged.as_mut(), true)?;
-                }
-                self.grow_stack(id, &mut stack, wanted)?;
-                if !want.device_only {
-                    self.set_growth_due(stack.staged.as_mut(), false)?;
-                }
-                Ok((Outcome::changed(true), stack.size()))
-            }
-        }
-    }
-
-    /// Finishes an offline resize, now that the volume is staged but has no target.
-    pub fn take_due_growth(&self, staged: &mut Staged) -> Result<(), Error> {
-        let id = staged.id.clone();
-        let pending = self.pool.cached(&id).and_then(|entry| entry.record.pending_size_bytes);
-        if pending.is_none() && !staged.growth_due {
-            return Ok(());
-        }
-        self.set_growth_due(Some(staged), true)?;
-        let size = SizeRange { required: pending, limit: None };
-        let (offline_only, device_only, retry) = (false, false, false);
-        self.expand(&Expand {
-            id,
-            size,
-            path: None,
-            offline_only,
-            device_only,
-            retry,
-            node: None,
-        })?;
-        self.set_growth_due(Some(staged), false)
-    }
-
-    fn set_growth_due(&self, staged: Option<&mut Staged>, due: bool) -> Result<(), Error> {
-        let Some(staged) = staged else { return Ok(()) };
-        staged.growth_due = due;
-        Ok(self.registry.save(staged)?)
-    }
+fn set_growth_due(volume: Volume<'_>, staged: Option<&mut Staged>, due: bool) -> Result<(), Error> {
+    let Some(staged) = staged else { return Ok(()) };
+    staged.growth_due = due;
+    Ok(volume.shared.registry.save(staged)?)
 }
 
 #[cfg(test)]
@@ -163,13 +191,13 @@ mod tests {
     #[test]
     fn the_first_row_that_fits_decides() {
         let target = PathBuf::from("/t");
-        let [disk, partition] =
+        let [device, partition] =
             [0, 1].map(|minor| DeviceNode { name: String::new(), number: u64::into(minor) });
         let mut situation = Situation {
             is_large_enough: true,
             read_only: Some("staged read-only"),
             published_offline: Some(target.clone()),
-            short_disk: Some(disk.clone()),
+            short_device: Some(device.clone()),
             short_partition: Some(partition.clone()),
         };
         assert_eq!(decide(situation.clone()), Step::Nothing);
@@ -178,8 +206,8 @@ mod tests {
         situation.read_only = None;
         assert_eq!(decide(situation.clone()), Step::RefusePublished(target));
         situation.published_offline = None;
-        assert_eq!(decide(situation.clone()), Step::WaitForDisk(disk));
-        situation.short_disk = None;
+        assert_eq!(decide(situation.clone()), Step::WaitForDevice(device));
+        situation.short_device = None;
         assert_eq!(decide(situation), Step::RefusePartition(partition));
         assert_eq!(decide(Situation::default()), Step::Grow);
     }

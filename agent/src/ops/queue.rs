@@ -3,11 +3,11 @@
 //! ```text
 //! call ──▶ the same request is running, and no other waits? ──yes──▶ join ──┐
 //!                             │ no                                          ▼
-//!                             └──▶ wait for the turn ──▶ run on a thread ──▶ result
+//!                             └──▶ wait for the lock ──▶ run on a thread ──▶ result
 //! ```
 //!
-//! A call that gives up while it waits for its turn leaves no trace. Work that has started keeps
-//! the turn until it ends, whether or not anyone still waits for it.
+//! A call that gives up while it waits for the lock leaves no trace. Work that has started keeps
+//! the lock until it ends, whether or not anyone still waits for it.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -17,7 +17,7 @@ use std::time::Duration;
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::time::{Instant, timeout_at};
 
-use crate::backing::images::Progress;
+use crate::backing::Progress;
 use crate::id::VolumeId;
 use crate::lock;
 
@@ -40,14 +40,14 @@ pub struct Job {
     pub id: VolumeId,
     /// The name in the request, for one that creates.
     pub name: String,
-    /// A volume that it copies, whose turn it takes too.
+    /// A volume that it copies, whose lock it takes too.
     pub source: Option<VolumeId>,
     /// The request's bytes, which tell whether two calls are the same.
     pub request: Vec<u8>,
 }
 
 impl Job {
-    /// One that no caller has asked for.
+    /// A job that the agent starts by itself.
     pub fn internal(operation: &'static str, id: &VolumeId) -> Self {
         Self { operation, id: id.clone(), name: String::new(), source: None, request: Vec::new() }
     }
@@ -68,12 +68,12 @@ type VolumeQueues = Mutex<HashMap<VolumeId, VolumeQueue>>;
 #[derive(Default)]
 struct VolumeQueue {
     volume_lock: Arc<tokio::sync::Mutex<()>>,
-    /// Those that wait, and the one whose turn it is.
+    /// How many calls wait for the lock or hold it.
     slots: usize,
     running: Option<Arc<Running>>,
 }
 
-/// A place in a lane, held while waiting and while running.
+/// A call's slot in a volume's queue, held while waiting and while running.
 struct QueueSlot {
     queues: Arc<VolumeQueues>,
     id: VolumeId,
@@ -81,22 +81,23 @@ struct QueueSlot {
 }
 
 impl Queue {
-    /// Jobs with the same operation must have the same type of result.
+    /// Runs `work` on a thread with the volume's lock held, or joins the same request if it is
+    /// running. Jobs with the same operation must have the same type of result.
     pub async fn run<T: Clone + Send + Sync + 'static>(
         &self,
         job: &Job,
-        due: Option<Instant>,
+        deadline: Option<Instant>,
         work: impl FnOnce(&Progress) -> T + Send + 'static,
     ) -> Result<T, Error> {
         let running = match self.joinable(job) {
             Some(running) => running,
-            None => self.start(job, due, work).await?,
+            None => self.start(job, deadline, work).await?,
         };
         let mut result = running.result.clone();
         let finished = result.wait_for(Option::is_some);
-        let finished = match due {
-            Some(due) => {
-                timeout_at(due, finished).await.or(Err(Error::StillRunning(job.operation)))?
+        let finished = match deadline {
+            Some(deadline) => {
+                timeout_at(deadline, finished).await.or(Err(Error::StillRunning(job.operation)))?
             }
             None => finished.await,
         };
@@ -104,12 +105,12 @@ impl Queue {
         result.ok_or(Error::Lost(job.operation))
     }
 
-    /// What has the volume's turn.
+    /// The operation that holds the volume's lock.
     pub fn running_on(&self, id: &VolumeId) -> Option<Arc<Running>> {
         lock(&self.0).get(id)?.running.clone()
     }
 
-    /// Oldest first.
+    /// All running operations, oldest first.
     pub fn running(&self) -> Vec<Arc<Running>> {
         let own = |(id, queue): (&VolumeId, &VolumeQueue)| {
             queue.running.clone().filter(|it| it.job.id == *id)
@@ -130,18 +131,18 @@ impl Queue {
     async fn start<T: Send + Sync + 'static>(
         &self,
         job: &Job,
-        due: Option<Instant>,
+        deadline: Option<Instant>,
         work: impl FnOnce(&Progress) -> T + Send + 'static,
     ) -> Result<Arc<Running>, Error> {
         let longest = Instant::now() + LOCK_TIMEOUT;
-        let due = due.map_or(longest, |due| due.min(longest));
-        // Always in one order, so that two jobs cannot each hold what the other waits for.
+        let deadline = deadline.map_or(longest, |deadline| deadline.min(longest));
+        // Locks are always taken in one order, so that two jobs cannot each hold what the other waits for.
         let mut ids: Vec<_> = job.source.iter().chain([&job.id]).collect();
         ids.sort();
         ids.dedup();
         let mut slots = Vec::new();
         for id in ids {
-            slots.push(self.lock_volume(id, due).await?);
+            slots.push(self.lock_volume(id, deadline).await?);
         }
 
         let (finish, result) = watch::channel(None);
@@ -153,14 +154,14 @@ impl Queue {
         let working = Arc::clone(&running);
         tokio::task::spawn_blocking(move || {
             let result = work(&working.progress);
-            // First, so that a call made after the answer does not join work that is over.
+            // This comes first, so that a call made after the answer does not join work that is over.
             drop(slots);
             finish.send_replace(Some(Arc::new(result)));
         });
         Ok(running)
     }
 
-    async fn lock_volume(&self, id: &VolumeId, due: Instant) -> Result<QueueSlot, Error> {
+    async fn lock_volume(&self, id: &VolumeId, deadline: Instant) -> Result<QueueSlot, Error> {
         let busy = || {
             let operation = self.running_on(id).map_or("waiting", |running| running.job.operation);
             Error::Busy { id: id.clone(), operation }
@@ -176,7 +177,7 @@ impl Queue {
             return Err(busy());
         }
         slot.volume_lock =
-            Some(timeout_at(due, volume_lock.lock_owned()).await.map_err(|_| busy())?);
+            Some(timeout_at(deadline, volume_lock.lock_owned()).await.map_err(|_| busy())?);
         Ok(slot)
     }
 }

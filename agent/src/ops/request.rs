@@ -2,32 +2,24 @@
 
 use std::path::PathBuf;
 
-use crate::backing::images::{ObjectName, Purpose};
-use crate::filesystem::{Filesystem, FormatOptions};
+use crate::backing::{ObjectName, Purpose, SizeRange};
 use crate::id::VolumeId;
-use crate::mount::MountOptions;
+use crate::volume::prepare::FilesystemRequest;
 
 #[derive(Clone, Debug)]
 pub struct Stage {
     pub id: VolumeId,
-    /// Always there for a filesystem.
+    /// The staging path. Only raw block may lack one.
     pub path: Option<PathBuf>,
     /// `None` for raw block.
-    pub mount: Option<Mount>,
+    pub mount: Option<FilesystemRequest>,
     pub read_only: bool,
-
+    /// 0 for the whole device.
     pub partition: u32,
 }
 
-#[derive(Clone, Debug)]
-pub struct Mount {
-    pub filesystem: Option<Filesystem>,
-    pub options: MountOptions,
-    pub format: FormatOptions,
-}
-
 impl Stage {
-    /// The mount options, in their one spelling.
+    /// The mount options, in canonical form.
     pub fn options(&self) -> Vec<String> {
         self.mount.as_ref().map(|mount| mount.options.canonical()).unwrap_or_default()
     }
@@ -35,19 +27,23 @@ impl Stage {
 
 #[derive(Clone, Debug)]
 pub struct Publish {
+    /// The stage that this follows, so that a lost staging mount can be made again.
     pub stage: Stage,
     pub target: PathBuf,
     pub read_only: bool,
+    /// No other target may have the volume meanwhile.
     pub exclusive: bool,
     pub pod: Option<ObjectName>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Expand {
-    pub id: VolumeId,
     pub size: SizeRange,
+    /// Where the caller expects the volume to be staged or published.
     pub path: Option<PathBuf>,
+    /// Refuse while the volume is published.
     pub offline_only: bool,
+    /// Leave the filesystem as it is.
     pub device_only: bool,
     /// Try again a growth that has failed at this size.
     pub retry: bool,
@@ -61,41 +57,7 @@ pub struct Create {
     pub size: SizeRange,
     pub purpose: Option<Purpose>,
     pub preallocate: bool,
+    /// The snapshot or volume to copy.
     pub source: Option<VolumeId>,
     pub claim: Option<ObjectName>,
-}
-
-/// `required` is at most `limit`, and both are under 2^63.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SizeRange {
-    pub required: Option<u64>,
-    pub limit: Option<u64>,
-}
-
-impl SizeRange {
-    /// The length of an image that holds `least` bytes: whole MiB if the limit allows, or else whole
-    /// 4 KiB blocks. `None` if it allows neither.
-    pub fn fit(self, least: u64) -> Option<u64> {
-        let sizes = [1 << 20, 4096].map(|unit| least.next_multiple_of(unit));
-        sizes.into_iter().find(|&size| size > 0 && self.allows(size))
-    }
-
-    pub fn allows(self, size: u64) -> bool {
-        self.limit.is_none_or(|limit| size <= limit)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_size_is_rounded_up_as_far_as_its_limit_allows() {
-        let fit = |least, limit| SizeRange { required: None, limit }.fit(least);
-        assert_eq!(fit(1, None), Some(1 << 20));
-        assert_eq!(fit(1 << 20, Some(1 << 20)), Some(1 << 20));
-        assert_eq!(fit(5000, Some(9000)), Some(8192));
-        assert_eq!(fit(5000, Some(5000)), None);
-        assert_eq!(fit(0, None), None);
-    }
 }

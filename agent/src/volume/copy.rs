@@ -1,76 +1,72 @@
 //! Copies a volume or a snapshot as it was at one moment.
 
-use super::{Error, Reason, Staged, Volumes};
-use crate::backing::images::{self, Draft, Image, Progress};
-use crate::device::BlockDevice;
-use crate::id::{Kind, VolumeId};
+use super::{Error, Reason, Staged, Volume, health, mounts};
+use crate::backing::{self, Draft, Progress, Source};
+use crate::device::{BlockDevice, loops};
+use crate::id::VolumeId;
 use crate::mount::{OpenMount, table};
 
-impl Volumes {
-    /// The copy has all that had been written to the source by that moment.
-    pub fn copy_at_rest(
-        &self,
-        id: &VolumeId,
-        image: &Image,
-        draft: &Draft<'_>,
-        progress: &Progress,
-    ) -> Result<(), Error> {
-        let copy = |may_go_on: &dyn Fn() -> bool| draft.fill(image, progress, may_go_on);
-        let recorded = self.registry.peek(id);
-        let last_seen = recorded.as_ref().and_then(Staged::node);
-        let attached = match id.kind() {
-            Kind::Snapshot => None,
-            _ => self.pool.attached_to(id, image, last_seen.as_ref())?,
-        };
-        let Some(device) = attached else {
-            let before = image.modified()?;
-            copy(&|| true)?;
-            return if image.modified()? == before { Ok(()) } else { Err(Error::Torn) };
-        };
+/// Copies `source`, which is `volume`'s data, into the `draft` of `copy_id`. The copy has all that
+/// had been written by one moment, and nothing later.
+pub fn copy_consistently(
+    volume: Volume<'_>,
+    source: &Source,
+    copy_id: &VolumeId,
+    draft: &dyn Draft,
+    progress: &Progress,
+) -> Result<(), Error> {
+    let copy = |may_continue: &dyn Fn() -> bool| draft.copy_from(source, progress, may_continue);
+    let recorded = volume.staged();
+    let last_seen = recorded.as_ref().and_then(Staged::node);
+    let Some(device) = volume.pool()?.source_device(source, last_seen.as_ref())? else {
+        let before = source.modified()?;
+        copy(&|| true)?;
+        return if source.modified()? == before { Ok(()) } else { Err(Error::Torn) };
+    };
 
-        let staged = recorded.map_or_else(|| self.discover(id), |it| Ok(Some(it)))?;
-        if let Some(root) = self.writable_root(staged.as_ref(), &device)? {
-            // Writers go on during this, which leaves less for the freeze to flush.
-            self.sync_filesystem(id, &root);
-            let attempt = self.freezer.plan(draft, image)?;
-            if self.freezer.hold_still(id, &device, &root, &attempt, copy)? {
-                return Ok(());
-            }
-        }
-        // Kubelet holds raw devices open, so closing one has flushed nothing.
-        device.flush()?;
-        if draft.shares_blocks {
-            return Ok(copy(&|| true)?);
-        }
-        let before = device.node.sectors_written_if_idle();
-        let is_still = || before.is_some() && device.node.sectors_written_if_idle() == before;
-        match copy(&is_still) {
-            Ok(()) if is_still() => Ok(()),
-            Ok(()) | Err(images::Error::Stopped) => Err(Error::Torn),
-            Err(error) => Err(error.into()),
+    let staged = recorded.map_or_else(|| mounts::discover(volume), |it| Ok(Some(it)))?;
+    if let Some(mount) = mount_to_freeze(volume, staged.as_ref(), &device)? {
+        // Writers go on during this, which leaves less for the freeze to flush.
+        health::sync_filesystem(volume, &mount);
+        let freezer = &volume.shared.freezer;
+        let attempt = freezer.check_copy_can_succeed(copy_id, draft, source)?;
+        if freezer.run_frozen(volume.id, &device, &mount, &attempt, copy)? {
+            return Ok(());
         }
     }
+    // Kubelet holds raw devices open, so closing one has flushed nothing.
+    device.flush()?;
+    if draft.shares_blocks() {
+        return Ok(copy(&|| true)?);
+    }
+    let before = device.node.sectors_written_if_idle();
+    let is_unchanged = || before.is_some() && device.node.sectors_written_if_idle() == before;
+    match copy(&is_unchanged) {
+        Ok(()) if is_unchanged() => Ok(()),
+        Ok(()) | Err(backing::Error::CopyStopped) => Err(Error::Torn),
+        Err(error) => Err(error.into()),
+    }
+}
 
-    /// What to freeze. `None` if no filesystem on the device can have writes in memory.
-    fn writable_root(
-        &self,
-        staged: Option<&Staged>,
-        device: &BlockDevice,
-    ) -> Result<Option<OpenMount>, Error> {
-        if let Some(staged) = staged {
-            if staged.filesystem.is_none() || staged.read_only {
-                return Ok(None);
-            }
-            let (root, problem) = self.open_staging(staged)?;
-            if root.is_some() || problem.is_some_and(|it| it.reason == Reason::FilesystemShutDown) {
-                return Ok(root);
-            }
+/// `None` if no filesystem on the device can have writes in memory.
+fn mount_to_freeze(
+    volume: Volume<'_>,
+    staged: Option<&Staged>,
+    device: &BlockDevice,
+) -> Result<Option<OpenMount>, Error> {
+    if let Some(staged) = staged {
+        if staged.filesystem.is_none() || staged.read_only {
+            return Ok(None);
         }
-        match table::open_any(device.node.number)? {
-            None if !device.can_open_exclusively()? => {
-                Err(crate::device::loops::Error::StillInUse(device.node.clone()).into())
-            }
-            root => Ok(root),
+        let (mount, problem) = health::open_staging_mount(volume, staged)?;
+        if mount.is_some() || problem.is_some_and(|it| it.reason == Reason::FilesystemShutDown) {
+            return Ok(mount);
         }
+    }
+    match table::open_any(device.node.number)? {
+        None if !device.can_open_exclusively()? => {
+            Err(loops::Error::StillInUse(device.node.clone()).into())
+        }
+        mount => Ok(mount),
     }
 }

@@ -5,21 +5,17 @@ use std::path::PathBuf;
 use blockagent_proto::size::Size;
 
 use super::Problem;
-use super::problem::way_out_of_a_full_pool;
-use crate::backing::images;
 use crate::device::{self, DeviceNode};
 use crate::id::VolumeId;
 use crate::mount::{self, OptionError, PathError};
 use crate::sys::Failure;
-use crate::{filesystem, store};
+use crate::{backing, filesystem, store};
 
 const SHORTEN_THE_FREEZE: &str = "Stop the source's workload first, raise pool.freeze_seconds, or \
      keep the pool on XFS with reflink";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("there is no such volume on this node. blockctl volumes lists those that there are")]
-    NoSuchVolume,
     #[error("its source {0} is not in this node's pool. Name a volume or snapshot that is")]
     NoSuchSource(VolumeId),
     #[error("it is neither staged nor published at {0:?}. Give a path where it is")]
@@ -59,32 +55,15 @@ pub enum Error {
         "a mount of its earlier device, now gone, remains at {0}. Unpublish and unstage it first"
     )]
     DeadMount(PathBuf),
-    #[error(
-        "{disk} is in use by the host: {holder}. Check the id. Only if the host no longer needs it, release it there"
-    )]
-    HostUses { disk: DeviceNode, holder: String },
-    #[error("{disk} is in use as the volume {other}. Use that id, or unstage it first")]
-    Alias { disk: DeviceNode, other: VolumeId },
     #[error("{0} is a read-only device. Stage it read-only, or make it writable")]
     ReadOnlyDevice(DeviceNode),
     #[error(
         "an offline growth of its filesystem was cut short. Stage it writable, which checks it"
     )]
     NeedsCheck,
-    #[error(
-        "it cannot be mounted, as the pool's filesystem is full. Its data is kept. {}",
-        way_out_of_a_full_pool(headroom.as_deref())
-    )]
-    PoolFull { headroom: Option<PathBuf> },
-    #[error("it is not trimmed, as it is {0}")]
-    NotTrimmable(&'static str),
     #[error("{}", .0.message)]
     Unhealthy(Problem),
 
-    #[error(
-        "no size in whole blocks of 4 KiB holds {0} bytes and is within the limit. Raise the limit"
-    )]
-    NoSizeFits(u64),
     #[error("it would be smaller than its source, which has {0} bytes. Ask for at least that")]
     SmallerThanSource(u64),
     #[error("it cannot grow, as it is {0}. Stage it writable")]
@@ -95,10 +74,10 @@ pub enum Error {
     )]
     PublishedOffline { node: String, target: PathBuf },
     #[error(
-        "{disk} has {} and has not grown to {} yet. Grow the disk where it is provided, or wait for \
+        "{device} has {} and has not grown to {} yet. Grow the disk where it is provided, or wait for \
          that to finish, and try again", Size(*size), Size(*wanted)
     )]
-    NotGrown { disk: DeviceNode, size: u64, wanted: u64 },
+    NotGrown { device: DeviceNode, size: u64, wanted: u64 },
     #[error(
         "the disk has grown, but the partition {0} does not reach its end. Look up the disk's \
          present name with blockctl devices, grow that with growpart, and try again"
@@ -110,8 +89,6 @@ pub enum Error {
         Size(*.0)
     )]
     GrowthFailedBefore(u64),
-    #[error("a disk's growth is retried only while it is mounted. Mount it first")]
-    NotStagedForRetry,
 
     #[error(
         "the copy outlasted the {0} s that its source may stay frozen, and was discarded. {SHORTEN_THE_FREEZE}"
@@ -137,13 +114,11 @@ pub enum Error {
     NoAnswer,
 
     #[error(transparent)]
-    Device(#[from] device::Error),
-    #[error(transparent)]
     Filesystem(#[from] filesystem::Error),
     #[error(transparent)]
     Mount(#[from] mount::Error),
     #[error(transparent)]
-    Pool(#[from] images::Error),
+    Backing(#[from] backing::Error),
     #[error(transparent)]
     Record(#[from] store::Error),
     #[error(transparent)]
@@ -151,10 +126,16 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether a change among the devices could put it right.
+    /// Whether the call should wait for a device to appear or grow, and then try again.
     pub fn awaits_device(&self) -> bool {
-        matches!(self, Self::Device(error) if error.is_absent())
+        matches!(self, Self::Backing(backing::Error::Device(error)) if error.is_absent())
             || matches!(self, Self::NotGrown { .. })
+    }
+}
+
+impl From<device::Error> for Error {
+    fn from(error: device::Error) -> Self {
+        Self::Backing(error.into())
     }
 }
 
@@ -172,6 +153,6 @@ impl From<OptionError> for Error {
 
 impl From<device::loops::Error> for Error {
     fn from(error: device::loops::Error) -> Self {
-        Self::Pool(error.into())
+        Self::Backing(error.into())
     }
 }

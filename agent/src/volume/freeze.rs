@@ -14,8 +14,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Error;
-use crate::backing::images;
-use crate::backing::images::{Draft, Image, TRIAL_BYTES};
+use crate::backing::{self, COPY_SAMPLE_BYTES, Draft, Source};
 use crate::device::{BlockDevice, DeviceInstance};
 use crate::id::VolumeId;
 use crate::mount::{OpenMount, table};
@@ -24,36 +23,36 @@ use crate::sys::{self, Doing, Failure};
 use crate::{crash, lock};
 
 #[derive(Serialize, Deserialize)]
-struct Frozen {
+struct FrozenRecord {
     id: VolumeId,
     device: DeviceInstance,
 }
 
-impl store::Format for Frozen {
+impl store::Format for FrozenRecord {
     const VERSION: u32 = 1;
 }
 
-/// Bytes a second that any disk copies, so that less data than this needs no trial.
+/// The bytes a second that any disk can copy. Data that fits the limit at this rate needs no estimate.
 const MIN_COPY_RATE: f64 = (16 << 20) as f64;
-/// A trial is short, so only a copy that it puts at this many times the limit cannot fit.
-const TRIAL_MARGIN: u32 = 2;
+/// An estimate is rough, so a copy is refused only if it would take this many times the limit.
+const ESTIMATE_MARGIN: u32 = 2;
 
 /// A copy that is about to freeze its source.
-pub struct Attempt {
+pub struct CopyAttempt {
     /// Where it is recorded if it fails.
     path: PathBuf,
-    conditions: Conditions,
+    conditions: CopyConditions,
 }
 
 /// What decides whether a copy ends in time.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Conditions {
+struct CopyConditions {
     limit_seconds: f64,
     data_bytes: u64,
     shares_blocks: bool,
 }
 
-impl Conditions {
+impl CopyConditions {
     /// A little less data does not count: a filesystem in use always varies by that much.
     fn are_better_than(self, earlier: Self) -> bool {
         self.limit_seconds > earlier.limit_seconds
@@ -64,7 +63,7 @@ impl Conditions {
 
 #[derive(Serialize, Deserialize)]
 struct FailedCopy {
-    conditions: Conditions,
+    conditions: CopyConditions,
     error: String,
 }
 
@@ -81,6 +80,7 @@ pub struct Freezer {
 }
 
 impl Freezer {
+    /// `limit` is how long a filesystem may stay frozen.
     pub fn new(private_dir: &Path, limit: Duration) -> Self {
         Self {
             dir: private_dir.join("frozen"),
@@ -92,7 +92,7 @@ impl Freezer {
     }
 
     /// Thaws what an earlier agent left frozen.
-    pub fn thaw_abandoned(&self) -> Result<(), Failure> {
+    pub fn thaw_left_frozen(&self) -> Result<(), Failure> {
         for path in store::open_folder(&self.dir)? {
             if let Err(error) = thaw_recorded(&path) {
                 tracing::error!("{error}");
@@ -107,23 +107,28 @@ impl Freezer {
         self.wake.notify_all();
     }
 
-    /// Fails if copying `source` into `draft` is not worth a freeze.
-    pub fn plan(&self, draft: &Draft<'_>, source: &Image) -> Result<Attempt, Error> {
+    /// Fails if copying `source` into `draft` would outlast the freeze, or has failed before.
+    pub(super) fn check_copy_can_succeed(
+        &self,
+        copy_id: &VolumeId,
+        draft: &dyn Draft,
+        source: &Source,
+    ) -> Result<CopyAttempt, Error> {
         let (limit_seconds, data_bytes) = (self.limit.as_secs_f64(), source.data_bytes()?);
         let conditions =
-            Conditions { limit_seconds, data_bytes, shares_blocks: draft.shares_blocks };
-        let path = self.failed_path(draft.id());
+            CopyConditions { limit_seconds, data_bytes, shares_blocks: draft.shares_blocks() };
+        let path = self.failed_path(copy_id);
         if let Some(failed) = store::read::<FailedCopy>(&path)?
             && !conditions.are_better_than(failed.conditions)
         {
             return Err(Error::CopyFailedBefore(failed.error));
         }
-        if !draft.shares_blocks
-            && data_bytes > TRIAL_BYTES
+        if !draft.shares_blocks()
+            && data_bytes > COPY_SAMPLE_BYTES
             && data_bytes as f64 > limit_seconds * MIN_COPY_RATE
         {
-            let needed = draft.time_to_copy(source)?;
-            if needed > self.limit * TRIAL_MARGIN {
+            let needed = draft.estimate_copy_time(source)?;
+            if needed > self.limit * ESTIMATE_MARGIN {
                 return Err(Error::TooLargeToFreeze {
                     data_bytes,
                     needed_seconds: needed.as_secs_f64(),
@@ -131,23 +136,23 @@ impl Freezer {
                 });
             }
         }
-        Ok(Attempt { path, conditions })
+        Ok(CopyAttempt { path, conditions })
     }
 
     /// Drops the record of a failed copy into `id`.
-    pub fn forget(&self, id: &VolumeId) -> Result<(), Failure> {
+    pub fn forget_failed_copy(&self, id: &VolumeId) -> Result<(), Failure> {
         store::remove(&self.failed_path(id), Durability::Volatile).map(drop)
     }
 
     /// Runs `copy` while the filesystem is frozen. Returns false, without running it, if the
     /// filesystem has shut down or someone else has frozen it.
-    pub fn hold_still(
+    pub(super) fn run_frozen(
         &self,
         id: &VolumeId,
         device: &BlockDevice,
-        root: &OpenMount,
-        attempt: &Attempt,
-        copy: impl FnOnce(&dyn Fn() -> bool) -> Result<(), images::Error>,
+        mount: &OpenMount,
+        attempt: &CopyAttempt,
+        copy: impl FnOnce(&dyn Fn() -> bool) -> Result<(), backing::Error>,
     ) -> Result<bool, Error> {
         if *lock(&self.stopping) {
             return Err(Error::Stopping);
@@ -155,11 +160,11 @@ impl Freezer {
         let path = self.dir.join(format!("{}.json", id.file_name()));
         store::write(
             &path,
-            &Frozen { id: id.clone(), device: device.node.instance() },
+            &FrozenRecord { id: id.clone(), device: device.node.instance() },
             Durability::Volatile,
         )?;
         crash::point("freeze.recorded");
-        if let Err(error) = sys::fs::freeze(root.dir()) {
+        if let Err(error) = sys::fs::freeze(mount.dir()) {
             store::remove(&path, Durability::Volatile)?;
             return match error.raw_os_error() {
                 Some(libc::EBUSY | libc::EIO) => Ok(false),
@@ -175,15 +180,15 @@ impl Freezer {
             drop(self.wake.wait_timeout_while(lock(&self.stopping), self.limit, is_needed));
             let in_time = copied.load(SeqCst);
             thawing.store(true, SeqCst);
-            sys::fs::thaw(root.dir()).map(|was_frozen| (in_time, was_frozen))
+            sys::fs::thaw(mount.dir()).map(|was_frozen| (in_time, was_frozen))
         };
         let (result, thawed) = thread::scope(|scope| {
             let Ok(timer) =
                 thread::Builder::new().name("thaw".into()).spawn_scoped(scope, thaw_in_time)
             else {
                 return (
-                    Err(images::Error::Stopped),
-                    sys::fs::thaw(root.dir()).map(|_| (false, true)),
+                    Err(backing::Error::CopyStopped),
+                    sys::fs::thaw(mount.dir()).map(|_| (false, true)),
                 );
             };
             let result = copy(&|| !thawing.load(SeqCst));
@@ -201,8 +206,8 @@ impl Freezer {
             _ if !in_time && *lock(&self.stopping) => return Err(Error::Stopping),
             _ if !in_time => Error::FreezeExpired(self.limit.as_secs_f64()),
             Ok(()) if !was_frozen => return Err(Error::Torn),
-            Err(error @ images::Error::System(_)) => error.into(),
-            // A lack of room refuses the next attempt by itself.
+            Err(error @ backing::Error::System(_)) => error.into(),
+            // A lack of space needs no record: the next attempt is refused before its freeze.
             result => return Ok(result.map(|()| true)?),
         };
         let failed = FailedCopy { conditions: attempt.conditions, error: error.to_string() };
@@ -218,15 +223,15 @@ impl Freezer {
 
 /// Removes the record only once the filesystem is known not to be frozen.
 fn thaw_recorded(path: &Path) -> Result<(), Error> {
-    if let Some(Frozen { id, device }) = store::read(path)?
+    if let Some(FrozenRecord { id, device }) = store::read(path)?
         && let Some(node) = device.node()
     {
         match table::open_any(node.number)? {
-            Some(root) if sys::fs::thaw(root.dir()).doing(format_args!("thaw {id}"))? => {
+            Some(mount) if sys::fs::thaw(mount.dir()).doing(format_args!("thaw {id}"))? => {
                 tracing::warn!(volume_id = %id, "thawed the filesystem that a copy had frozen");
                 crash::point("freeze.abandoned_thawed");
             }
-            // A frozen filesystem keeps its claim on the device even with no mount left.
+            // A frozen filesystem keeps its device busy even with no mount left.
             None if !BlockDevice::open(&node)?.can_open_exclusively()? => {
                 tracing::error!(
                     volume_id = %id,

@@ -1,94 +1,85 @@
-//! Grows a volume's filesystem, mounted or not, and remembers a growth that failed.
+//! Grows a volume's filesystem, mounted or not, and records a growth that failed.
 
-use super::backing::Origin;
-use super::{Error, Outcome, Volumes};
-use crate::backing::images;
-use crate::filesystem::{self, MountedFilesystem, UnmountedDevice};
-use crate::id::VolumeId;
-use crate::tool::{self, Tool};
+use super::{Error, Outcome, Stack, Volume, fsck};
+use crate::filesystem::{self, Filesystem, MountedFilesystem, UnmountedDevice};
+use crate::mount::OpenMount;
+use crate::tool::Tool;
+use crate::{backing, tool};
 
-pub const NOT_GROWN: &str = "the filesystem is smaller than its device";
+pub(super) const NOT_GROWN: &str = "the filesystem is smaller than its device";
 
-impl Volumes {
-    pub fn grow_mounted(
-        &self,
-        id: &VolumeId,
-        origin: &mut Origin,
-        live: &MountedFilesystem<'_>,
-    ) -> Result<(), Error> {
-        if live.fills_device()? {
-            return Ok(());
-        }
-        let size = live.device.node.size();
-        if self.history(origin)?.failed_growth == Some(size) {
-            return Err(Error::GrowthFailedBefore(size));
-        }
-        // The new metadata lands in the image's holes, and a write that fails midway does harm.
-        if origin.entry().is_some_and(|entry| !entry.record.preallocated) {
-            let (needed, available) = (live.bytes_to_write()?, self.pool.filesystem_space()?.free);
-            if needed > available {
-                return Err(images::Error::NoRoom { needed, available }.into());
-            }
-        }
-        let grown = live.grow();
-        if matches!(grown, Err(filesystem::Error::DidNotGrow(..))) {
-            self.change_history(id, origin, |it| it.failed_growth = Some(size))?;
-        }
-        Ok(grown?)
+/// Makes the mounted filesystem fill the top of the stack.
+pub fn grow_online(
+    stack: &Stack<'_>,
+    filesystem: Filesystem,
+    mount: &OpenMount,
+) -> Result<(), Error> {
+    let Volume { id, backing, .. } = stack.volume;
+    let mounted = MountedFilesystem { filesystem, root: mount, device: stack.top() };
+    if mounted.fills_device()? {
+        return Ok(());
     }
-
-    /// For a filesystem that has just been unmounted cleanly. Fails only if that is unfit to mount.
-    /// One that merely stays small is a warning.
-    pub fn grow_offline(
-        &self,
-        bench: &UnmountedDevice<'_>,
-        origin: &mut Origin,
-        done: &mut Outcome,
-    ) -> Result<(), Error> {
-        if let Err(error) = self.begin_offline_growth(bench, origin) {
-            self.tolerate_failed_growth(bench, origin, error, done);
-            return Ok(());
+    let size = stack.top().node.size();
+    if backing.history(stack.history_key())?.failed_growth == Some(size) {
+        return Err(Error::GrowthFailedBefore(size));
+    }
+    // The new metadata takes space in a sparse volume, and a write that fails midway does harm.
+    if let Some(available) = backing.free_bytes(id)? {
+        let needed = mounted.bytes_to_write()?;
+        if needed > available {
+            return Err(backing::Error::NoRoom { needed, available }.into());
         }
-        if let Err(error) = bench.grow_offline() {
-            self.tolerate_failed_growth(bench, origin, error.into(), done);
-        }
-        // Even after a success: with sparse_super2, resize2fs 1.47 can mark a used block as free.
-        self.check(bench, false)?;
-        self.change_history(bench.id, origin, |it| it.needs_check = false)
     }
-
-    fn begin_offline_growth(
-        &self,
-        bench: &UnmountedDevice<'_>,
-        origin: &mut Origin,
-    ) -> Result<(), Error> {
-        bench.program(Tool::Resize2fs)?;
-        bench.check_room_to_grow()?;
-        bench.check_read_only()?;
-        self.check_no_other_writer(bench.id)?;
-        // resize2fs accepts only a filesystem that e2fsck has marked as checked.
-        bench.check()?;
-        self.check_no_other_writer(bench.id)?;
-        self.change_history(bench.id, origin, |it| it.needs_check = true)
+    let grown = mounted.grow();
+    if matches!(grown, Err(filesystem::Error::DidNotGrow(..))) {
+        record_failure(stack)?;
     }
-
-    fn tolerate_failed_growth(
-        &self,
-        bench: &UnmountedDevice<'_>,
-        origin: &mut Origin,
-        error: Error,
-        done: &mut Outcome,
-    ) {
-        let size = bench.device.node.size();
-        let is_remembered = matches!(&error, Error::Filesystem(it) if has_failed(it))
-            && self.change_history(bench.id, origin, |it| it.failed_growth = Some(size)).is_ok();
-        let retry = if is_remembered { ", and stays so until blockctl grow --retry" } else { "" };
-        done.warnings.push(format!("{NOT_GROWN}{retry}: {error}"));
-    }
+    Ok(grown?)
 }
 
-/// Whether a tool ran and failed, as opposed to one that could not start.
-fn has_failed(error: &filesystem::Error) -> bool {
+/// For a filesystem that has just been unmounted cleanly. Fails only if that is left unfit to mount.
+/// One that merely stays small gives a warning.
+pub(super) fn grow_offline(
+    stack: &Stack<'_>,
+    unmounted: &UnmountedDevice<'_>,
+) -> Result<Outcome, Error> {
+    if let Err(error) = begin_offline_growth(stack, unmounted) {
+        return Ok(warn_of_failure(stack, error));
+    }
+    let resized = unmounted.grow_offline().map_err(|error| warn_of_failure(stack, error.into()));
+    // Even after a success: with sparse_super2, resize2fs 1.47 can mark a used block as free.
+    fsck::repair(stack.volume, unmounted, false)?;
+    stack.volume.backing.update_history(stack.history_key(), &|it| it.needs_check = false)?;
+    Ok(resized.err().unwrap_or_default())
+}
+
+/// Keeps a growth to the device's present size from being tried again.
+pub(super) fn record_failure(stack: &Stack<'_>) -> Result<(), backing::Error> {
+    let size = stack.top().node.size();
+    stack.volume.backing.update_history(stack.history_key(), &|it| it.failed_growth = Some(size))
+}
+
+fn begin_offline_growth(stack: &Stack<'_>, unmounted: &UnmountedDevice<'_>) -> Result<(), Error> {
+    let Volume { id, backing, .. } = stack.volume;
+    unmounted.program(Tool::Resize2fs)?;
+    unmounted.check_room_to_grow()?;
+    unmounted.check_read_only()?;
+    backing.check_no_other_writer(id)?;
+    // resize2fs accepts only a filesystem that e2fsck has marked as checked.
+    unmounted.check()?;
+    backing.check_no_other_writer(id)?;
+    Ok(backing.update_history(stack.history_key(), &|it| it.needs_check = true)?)
+}
+
+fn warn_of_failure(stack: &Stack<'_>, error: Error) -> Outcome {
+    let is_recorded = matches!(&error, Error::Filesystem(it) if tool_ran_and_failed(it))
+        && record_failure(stack).is_ok();
+    let retry = if is_recorded { ", and stays so until blockctl grow --retry" } else { "" };
+    Outcome::of_optional(&format!("{NOT_GROWN}{retry}"), Err(error))
+}
+
+/// A tool that could not start is worth another try at the next stage. One that failed is not.
+fn tool_ran_and_failed(error: &filesystem::Error) -> bool {
     use filesystem::Error::*;
     matches!(
         error,

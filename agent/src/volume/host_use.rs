@@ -1,72 +1,68 @@
-//! Whether the host, and not a pod, is using a volume's device.
+//! Whether a volume's device is in use, and whether that is by the host or by a pod.
 
 use std::path::Path;
 
-use super::{Error, Staged, Volumes};
-use crate::device::{BlockDevice, DeviceNode};
+use super::{Error, Stack, Staged, Volume};
+use crate::backing::{self, host_use};
+use crate::device::DeviceNode;
 use crate::mount::table::{self, Entry};
 
-impl BlockDevice {
-    /// Fails if any part of this whole disk is mounted, mapped or otherwise claimed.
-    pub fn check_unused_by_host(&self) -> Result<(), Error> {
-        if self.can_open_exclusively()? {
-            return Ok(());
-        }
-        let (disk, mounts) = (&self.node, table::read().unwrap_or_default());
-        let describe = |node: &DeviceNode| {
-            let mount = mounts.iter().find(|entry| entry.device == node.number);
-            mount.map(|it| mounted_at(node, it)).or_else(|| held(node))
-        };
-        let unknown = "it is swap, is mounted in another mount namespace, or is open exclusively";
-        let holder = [disk].into_iter().chain(&disk.partitions()).find_map(describe);
-        Err(Error::HostUses { disk: disk.clone(), holder: holder.unwrap_or(unknown.into()) })
+/// Fails if the host uses the device that is about to be staged. Otherwise returns whether the
+/// device is in use all the same, as by a filesystem that a pod still has mounted.
+pub fn check_for_stage(stack: &Stack<'_>, staged: &Staged, is_first: bool) -> Result<bool, Error> {
+    // After the first stage, the user may be the volume's own filesystem, or a pod's LVM.
+    if is_first && !stack.volume.backing.owns_devices() {
+        host_use::check_unused(stack.bottom())?;
+        return Ok(false);
     }
+    check_used_only_by_pods(stack, staged)
 }
 
-impl Volumes {
-    /// For a device that has been staged already, which its own filesystem or a pod's LVM may have
-    /// claimed. So only what is surely the host's is refused. Returns whether `device` is claimed.
-    pub fn check_not_taken_by_host(
-        &self,
-        device: &BlockDevice,
-        staged: &Staged,
-    ) -> Result<bool, Error> {
-        let is_claimed = !device.can_open_exclusively()?;
-        if !is_claimed && staged.partition == 0 {
-            return Ok(false);
-        }
-        let disk = device.node.whole();
-        let nodes: Vec<_> = disk.partitions().into_iter().chain([disk.clone()]).collect();
-        let node_of = |entry: &Entry| nodes.iter().find(|node| node.number == entry.device);
-        let mut mounts = table::read()?;
-        mounts.retain(|entry| node_of(entry).is_some());
-        // A whole filesystem that no pod has is the host's even beneath a root. A part is a subPath.
-        let is_pods =
-            |entry: &&Entry| entry.root != Path::new("/") || !staged.publications.is_empty();
-        let pods: Vec<_> =
-            mounts.iter().filter(is_pods).filter_map(|it| self.roots.beneath(&it.path)).collect();
-        // Where kubelet's folder is a shared bind mount, each of its mounts shows at both paths.
-        let hosts = mounts.iter().find(|entry| !pods.iter().any(|path| entry.path.ends_with(path)));
-        let mapped = || staged.filesystem.and_then(|_| nodes.iter().find_map(held));
-        match hosts.and_then(|entry| Some(mounted_at(node_of(entry)?, entry))).or_else(mapped) {
-            Some(holder) => Err(Error::HostUses { disk, holder }),
-            None => Ok(is_claimed),
-        }
+/// A raw block volume has no mount that would keep the host away until a pod gets it.
+pub fn check_unpublished_raw_volume(volume: Volume<'_>, staged: &Staged) -> Result<(), Error> {
+    if staged.filesystem.is_none() && staged.publications.is_empty() {
+        check_used_only_by_pods(&Stack::reopen(volume, staged)?, staged)?;
     }
-
-    /// A raw volume has no mount that would keep the host away until a pod gets it.
-    pub fn check_idle_raw_volume(&self, staged: &Staged) -> Result<(), Error> {
-        if staged.filesystem.is_none() && staged.publications.is_empty() {
-            self.check_not_taken_by_host(&self.open_staged(staged)?, staged)?;
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
-fn mounted_at(node: &DeviceNode, mount: &Entry) -> String {
-    format!("{node} is mounted at {}", mount.path.display())
+/// Fails if a device that the agent creates is still attached, with or without a record.
+pub fn check_detached(volume: Volume<'_>) -> Result<(), Error> {
+    let (Volume { id, backing, .. }, staged) = (volume, volume.staged());
+    let last_seen = staged.as_ref().and_then(Staged::node);
+    if !backing.owns_devices() || last_seen.is_none() && !backing.exists(id) {
+        return Ok(());
+    }
+    let Some(device) = backing.find_attached(id, last_seen.as_ref())? else { return Ok(()) };
+    Err(Error::InUse(staged.map_or(device.to_string(), |it| it.describe_location())))
 }
 
-fn held(node: &DeviceNode) -> Option<String> {
-    Some(format!("{node} is held by {}", node.holders().first()?))
+/// Refuses only what is certainly the host's. Returns whether anything holds the device exclusively.
+fn check_used_only_by_pods(stack: &Stack<'_>, staged: &Staged) -> Result<bool, Error> {
+    let is_held = !stack.top().can_open_exclusively()?;
+    if !is_held && staged.partition == 0 {
+        return Ok(false);
+    }
+    let disk = stack.top().node.whole();
+    let nodes: Vec<DeviceNode> = disk.partitions().into_iter().chain([disk.clone()]).collect();
+    let node_of = |entry: &Entry| nodes.iter().find(|node| node.number == entry.device);
+    let mut mounts = table::read()?;
+    mounts.retain(|entry| node_of(entry).is_some());
+
+    // A mount of a subdirectory is a subPath. One of the whole filesystem is a pod's only while the
+    // volume is published.
+    let may_be_a_pods =
+        |entry: &&Entry| entry.root != Path::new("/") || !staged.publications.is_empty();
+    let roots = &stack.volume.shared.roots;
+    let pod_paths: Vec<_> =
+        mounts.iter().filter(may_be_a_pods).filter_map(|it| roots.beneath(&it.path)).collect();
+    // Where kubelet's folder is a shared bind mount, each of its mounts shows at both paths.
+    let host_mount = mounts.iter().find(|it| !pod_paths.iter().any(|path| it.path.ends_with(path)));
+    let mounted = host_mount.and_then(|it| Some(host_use::describe_mount(node_of(it)?, it)));
+    let mapped =
+        || staged.filesystem.and_then(|_| nodes.iter().find_map(host_use::describe_holder));
+    match mounted.or_else(mapped) {
+        Some(holder) => Err(backing::Error::UsedByHost { disk, holder }.into()),
+        None => Ok(is_held),
+    }
 }

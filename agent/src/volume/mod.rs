@@ -1,32 +1,27 @@
-//! The operations on volumes. Each is blocking code, run in its volume's turn by the [`Queue`].
+//! What is staged on this node: its records, its mounts, its health, and the devices beneath it.
 //!
-//! ```text
-//!            create             stage               publish
-//! (nothing) ────────▶ present ─────────▶ staged ─────────────▶ published
-//!           ◀────────         ◀─────────        ◀─────────────
-//!            delete            unstage             unpublish
-//! ```
-//!
-//! Records say what was asked for; the kernel says what is so. A record is written before the mount
-//! that it describes, so whatever a crash leaves can be found.
+//! A record says what was asked for, and the kernel says what is so. A record is written before the
+//! mount that it describes, so whatever a crash leaves can be found.
 
-pub mod backing;
 pub mod copy;
-pub mod error;
-pub mod freeze;
-pub mod fsck;
-pub mod full_pool;
+mod error;
+mod freeze;
+mod fsck;
 pub mod growth;
 pub mod health;
 pub mod host_use;
 pub mod mounts;
-pub mod pool_reader;
+mod outcome;
 pub mod prepare;
-pub mod problem;
-pub mod registry;
-pub mod stack;
-pub mod views;
+mod problem;
+mod registry;
+mod stack;
+mod staged;
+mod trim_log;
+pub mod unmount;
+mod views;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,109 +29,93 @@ use std::time::Duration;
 pub use error::Error;
 pub use freeze::Freezer;
 pub use health::Report;
+pub use outcome::Outcome;
 pub use problem::{Problem, Reason};
-pub use registry::Staged;
+pub use registry::Registry;
+pub use stack::Stack;
+pub use staged::{Publication, Staged};
+pub use trim_log::SpaceUse;
 
 use self::fsck::FailedChecks;
-use self::pool_reader::PoolReader;
-use self::registry::Registry;
-use crate::backing::disk::history::HistoryFiles;
-use crate::backing::images::Pool;
-use crate::daemon::config::{self, Config};
-use crate::device::Inventory;
-use crate::device::loops;
-use crate::id::VolumeId;
-use crate::latency::Tracer;
+use self::trim_log::TrimLog;
+use crate::backing::{self, Backing, Backings, Pool};
+use crate::filesystem::Filesystem;
+use crate::id::{Kind, VolumeId};
 use crate::mount::MountRoots;
-use crate::ops::HealthCache;
-use crate::ops::Trimmer;
-use crate::ops::queue::Queue;
-use crate::sys::Failure;
 use crate::tool::Tools;
-use crate::volume::views::Views;
 
-pub struct Volumes {
-    pub queue: Queue,
-    pub pool: Pool,
-    pub inventory: Arc<Inventory>,
-    pub tools: Tools,
-    pub roots: MountRoots,
-    pub freezer: Freezer,
-    pub registry: Registry,
-    pub marks: HistoryFiles,
-    pub looks: HealthCache,
-    pub pool_reader: PoolReader,
-    pub failed_checks: FailedChecks,
-    pub trimmer: Trimmer,
-    pub filesystem: config::Filesystem,
+/// The config keys of the same names.
+pub struct Settings {
     pub runtime_dir: PathBuf,
+    pub never_format: bool,
+    pub extra_mount_options: HashMap<Filesystem, Vec<String>>,
+    /// `None` if the agent never trims by itself.
+    pub trim_interval: Option<Duration>,
 }
 
-/// How an operation went.
-#[derive(Clone, Debug, Default)]
-pub struct Outcome {
-    pub changed: bool,
-    pub formatted: bool,
-    /// What went wrong without failing it.
-    pub warnings: Vec<String>,
+/// The state that all volumes share.
+pub struct Volumes {
+    pub settings: Settings,
+    pub backings: Arc<Backings>,
+    pub registry: Registry,
+    pub roots: MountRoots,
+    pub tools: Tools,
+    pub freezer: Freezer,
+    pub trims: TrimLog,
+    failed_checks: FailedChecks,
 }
 
-impl Outcome {
-    pub fn changed(changed: bool) -> Self {
-        Self { changed, ..Self::default() }
-    }
-
-    /// Keeps a failure as a warning. Returns whether there was none.
-    pub fn tolerate<T>(&mut self, what: &str, result: Result<T, impl std::fmt::Display>) -> bool {
-        result.map_err(|error| self.warnings.push(format!("{what}: {error}"))).is_ok()
-    }
+/// One volume or snapshot, which need not exist. This is what an operation works on.
+#[derive(Clone, Copy)]
+pub struct Volume<'a> {
+    pub id: &'a VolumeId,
+    pub backing: &'a dyn Backing,
+    pub shared: &'a Volumes,
 }
 
 impl Volumes {
-    /// The caller must be the only agent on the config's folders, apart from a killed one that is
-    /// stuck in the kernel.
-    pub fn open(config: &Config, predecessor_is_stuck: bool) -> Result<Self, Failure> {
-        let private = config.private_dir();
-        let freezer = Freezer::new(&private, Duration::from_secs_f64(config.pool.freeze_seconds));
-        // First, since writers are blocked until this is done.
-        freezer.thaw_abandoned()?;
-        loops::remove_leftovers();
-        Ok(Self {
-            queue: Queue::default(),
-            pool: Pool::new(&config.pool, &config.state_dir, predecessor_is_stuck),
-            inventory: Inventory::start(&config.devices.link_dir, &config.devices.allow)?,
-            tools: Tools::new(private.join("tools"), config.tools.memory_limit)?,
-            roots: MountRoots(config.mount_roots.clone()),
-            freezer,
-            registry: Registry::open(&private, Tracer::start(config.metrics.trace_latency))?,
-            marks: HistoryFiles::new(config.state_dir.join("disks")),
-            looks: HealthCache::default(),
-            pool_reader: PoolReader::default(),
-            failed_checks: FailedChecks::default(),
-            trimmer: Trimmer::new(config.trim.interval),
-            filesystem: config.filesystem.clone(),
-            runtime_dir: config.runtime_dir.clone(),
-        })
+    pub fn new(
+        settings: Settings,
+        backings: Backings,
+        registry: Registry,
+        roots: MountRoots,
+        tools: Tools,
+        freezer: Freezer,
+    ) -> Self {
+        let (backings, trims, failed_checks) =
+            (Arc::new(backings), TrimLog::default(), FailedChecks::default());
+        Self { settings, backings, registry, roots, tools, freezer, trims, failed_checks }
     }
 
-    /// Every staged volume, as recorded.
-    pub fn staged(&self) -> Vec<Staged> {
-        self.registry.all()
+    pub fn get<'a>(&'a self, id: &'a VolumeId) -> Volume<'a> {
+        Volume { id, backing: self.backings.of(id), shared: self }
     }
 
-    pub fn tracer(&self) -> &Tracer {
-        &self.registry.tracer
+    /// The pool's volumes and the staged ones, in order. With a `kind`, only those of that kind.
+    pub fn ids(&self, kind: Option<Kind>) -> Vec<VolumeId> {
+        let mut ids = self.backings.pool.ids();
+        ids.extend(self.registry.ids());
+        ids.retain(|id| !id.is_snapshot() && kind.is_none_or(|kind| id.kind() == kind));
+        ids.sort();
+        ids.dedup();
+        ids
+    }
+}
+
+impl<'a> Volume<'a> {
+    /// Its backing, for an operation that only a pool can do.
+    pub fn pool(self) -> Result<&'a dyn Pool, backing::Error> {
+        self.shared.backings.pool_of(self.id).ok_or(backing::Error::NoSuchVolume)
     }
 
-    /// Renews the marks of staged disks, and drops those that have expired.
-    pub fn expire_histories(&self) {
-        let in_use: Vec<_> = self.staged().into_iter().filter_map(|staged| staged.mark).collect();
-        if let Err(error) = self.marks.tend(&in_use) {
-            tracing::error!("{error}");
-        }
+    /// Its record in the registry, if it is staged. This reads only memory.
+    pub fn staged(self) -> Option<Staged> {
+        self.shared.registry.cached(self.id)
     }
 
-    pub fn views(&self, id: &VolumeId) -> Views {
-        Views::new(&self.runtime_dir, id)
+    /// Drops what the agent remembers of the volume's contents, once those have been erased.
+    pub fn forget_contents(self) {
+        self.shared.trims.forget(self.id);
+        self.shared.failed_checks.forget(self.id);
     }
 }

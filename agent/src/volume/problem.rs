@@ -1,18 +1,15 @@
-//! What can be wrong with a volume, in words for programs and for people.
+//! What can be wrong with a volume, as a fixed reason for programs and a message for people.
 
-use std::path::Path;
 use std::time::Duration;
 
-use blockagent_proto::size::Size;
-
 use super::Staged;
-use crate::backing::images::{self, Space};
+use crate::backing::Fault;
 use crate::filesystem::Condition;
 
-/// The worst first.
+/// Ordered by severity, the worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
-    DiskGone,
+    DeviceGone,
     PoolUnavailable,
     ImageMissing,
     RecordDamaged,
@@ -30,7 +27,7 @@ pub enum Reason {
 impl Reason {
     pub fn name(self) -> &'static str {
         match self {
-            Self::DiskGone => "disk_gone",
+            Self::DeviceGone => "disk_gone",
             Self::PoolUnavailable => "pool_unavailable",
             Self::ImageMissing => "image_missing",
             Self::RecordDamaged => "record_damaged",
@@ -55,27 +52,15 @@ pub struct Problem {
 
 const RESTAGE: &str = "Stop the workload, so that it is unstaged, and start it again";
 
-/// What to do about a pool that is full. `headroom` is the file that holds space back for this.
-pub fn way_out_of_a_full_pool(headroom: Option<&Path>) -> String {
-    let remove =
-        headroom.map(|it| format!("remove {}, which holds space back for this; ", it.display()));
-    format!(
-        "Stop the workload, and make room in any of these ways: {}run blockctl trim; delete \
-         snapshots that are no longer needed; enlarge the pool's filesystem, or move the pool to a \
-         larger one. Then blockctl mount the volume, delete what it can spare, and blockctl trim it",
-        remove.unwrap_or_default()
-    )
-}
-
 impl Problem {
-    /// Otherwise it is a warning: the volume works, but needs attention.
+    /// If not, it is a warning: the volume works, but needs attention.
     pub fn is_error(&self) -> bool {
         self.reason <= Reason::Unresponsive
     }
 
-    pub fn disk_gone(staged: &Staged) -> Self {
+    pub fn device_gone(staged: &Staged) -> Self {
         let message = format!("its device {} has gone. {RESTAGE}", staged.device_path().display());
-        Self { reason: Reason::DiskGone, message }
+        Self { reason: Reason::DeviceGone, message }
     }
 
     pub fn mount_gone(staged: &Staged) -> Self {
@@ -91,7 +76,7 @@ impl Problem {
         Self { reason: Reason::Unresponsive, message: message.into() }
     }
 
-    pub fn unexaminable(error: &super::Error) -> Self {
+    pub fn check_failed(error: &super::Error) -> Self {
         Self { reason: Reason::Unresponsive, message: format!("it cannot be examined: {error}") }
     }
 
@@ -104,25 +89,6 @@ impl Problem {
         Self { reason: Reason::OperationStuck, message }
     }
 
-    pub fn pool_nearly_full(space: &Space) -> Self {
-        let spare = Size(space.spare());
-        let message = format!(
-            "the pool is nearly full, with {spare} left above its reserve. Run blockctl trim, \
-             enlarge its filesystem, or delete snapshots that are no longer needed"
-        );
-        Self { reason: Reason::PoolNearlyFull, message }
-    }
-
-    pub fn pool_full(headroom: Option<&Path>) -> Self {
-        let message =
-            format!("the pool is full, so writes to it fail. {}", way_out_of_a_full_pool(headroom));
-        Self { reason: Reason::PoolFull, message }
-    }
-
-    pub fn pool_unavailable(error: &images::Error) -> Self {
-        Self { reason: Reason::PoolUnavailable, message: error.to_string() }
-    }
-
     pub fn writes_failed() -> Self {
         let message = "writes to it have failed since it was staged, so data that was not synced \
              may be wrong or missing. The kernel's log says why, such as a full pool. Remove the \
@@ -132,10 +98,6 @@ impl Problem {
 
     pub fn damaged_record(error: impl ToString) -> Self {
         Self { reason: Reason::RecordDamaged, message: error.to_string() }
-    }
-
-    pub fn damaged_image(error: &images::Error) -> Self {
-        Self { reason: Reason::ImageMissing, message: error.to_string() }
     }
 
     pub fn of_filesystem(condition: Condition) -> Option<Self> {
@@ -153,5 +115,18 @@ impl Problem {
             reason,
             message: format!("its filesystem {what}, and the kernel's log says why. {RESTAGE}"),
         })
+    }
+}
+
+impl From<Fault> for Problem {
+    fn from(fault: Fault) -> Self {
+        let (reason, message) = match fault {
+            Fault::PoolUnavailable(message) => (Reason::PoolUnavailable, message),
+            Fault::RecordDamaged(message) => (Reason::RecordDamaged, message),
+            Fault::DataMissing(message) => (Reason::ImageMissing, message),
+            Fault::PoolFull(message) => (Reason::PoolFull, message),
+            Fault::PoolNearlyFull(message) => (Reason::PoolNearlyFull, message),
+        };
+        Self { reason, message }
     }
 }

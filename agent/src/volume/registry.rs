@@ -1,105 +1,22 @@
 //! What is staged and published in this boot: in memory, and in `runtime_dir` for the next agent.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use serde::{Deserialize, Serialize};
-
-use super::Error;
-use crate::backing::images::ObjectName;
-use crate::device::{DeviceInstance, DeviceNode, DeviceNumber};
-use crate::filesystem::Filesystem;
+use super::Staged;
+use crate::device::{DeviceNode, DeviceNumber};
 use crate::id::VolumeId;
 use crate::latency::Tracer;
 use crate::store::{self, Durability};
 use crate::sys::{Doing, Failure};
-use crate::{crash, lock};
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Staged {
-    pub id: VolumeId,
-    pub device: DeviceInstance,
-    /// The whole disk, if `device` is a partition.
-    pub disk: DeviceNumber,
-    pub partition: u32,
-    pub path: Option<PathBuf>,
-    /// The agent made the staging folder, and so removes it.
-    pub made_path: bool,
-    /// `None` for raw block.
-    pub filesystem: Option<Filesystem>,
-    /// `None` if someone else mounted it.
-    pub options: Option<Vec<String>>,
-    pub read_only: bool,
-    /// The name of a disk's used mark.
-    pub mark: Option<String>,
-    /// An offline resize waits for the next publish that has no other target.
-    pub growth_due: bool,
-    /// The device's counters at the stage. A loop device keeps those of its earlier users.
-    pub counters_before: Vec<u64>,
-    pub publications: BTreeMap<PathBuf, Publication>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Publication {
-    pub read_only: bool,
-    pub exclusive: bool,
-    /// `None` if someone else mounted it.
-    pub options: Option<Vec<String>>,
-    pub pod: Option<ObjectName>,
-    /// The loop device at a read-only raw target.
-    pub view: Option<DeviceNumber>,
-}
-
-impl store::Format for Staged {
-    const VERSION: u32 = 1;
-}
-
-impl Staged {
-    /// Raw, writable and at no path, until the caller says otherwise.
-    pub fn on(id: &VolumeId, node: &DeviceNode) -> Self {
-        Self {
-            id: id.clone(),
-            device: node.instance(),
-            disk: node.whole().number,
-            partition: node.partition_number(),
-            path: None,
-            made_path: false,
-            filesystem: None,
-            options: None,
-            read_only: false,
-            mark: None,
-            growth_due: false,
-            counters_before: node.counters().unwrap_or_default(),
-            publications: BTreeMap::new(),
-        }
-    }
-
-    /// The device, unless it has gone.
-    pub fn node(&self) -> Option<DeviceNode> {
-        self.device.node().filter(|node| node.size() > 0)
-    }
-
-    pub fn device_path(&self) -> PathBuf {
-        self.device.last_seen().path()
-    }
-
-    /// Its device and one of its paths, for a message.
-    pub fn describe_location(&self) -> String {
-        let path = self.publications.keys().next().or(self.path.as_ref());
-        let path = path.map(|path| format!(" at {}", path.display())).unwrap_or_default();
-        format!("{}{path}", self.device.last_seen())
-    }
-
-    pub fn is_at(&self, path: &Path) -> bool {
-        self.path.as_deref() == Some(path) || self.publications.contains_key(path)
-    }
-}
+use crate::{backing, crash, lock};
 
 pub struct Registry {
-    /// Follows a volume for as long as it has a record here.
+    /// Traces a volume for as long as it has a record here.
     pub tracer: Tracer,
     staged_dir: PathBuf,
     unstaged_dir: PathBuf,
@@ -110,18 +27,43 @@ pub struct Registry {
 #[derive(Default)]
 struct State {
     staged: BTreeMap<VolumeId, Staged>,
-    /// Disks that an operation is working on, and that may have no record yet.
-    claims: HashMap<DeviceNumber, VolumeId>,
+    /// Whole devices that an operation is working on, and that may have no record yet.
+    locked_devices: HashMap<DeviceNumber, VolumeId>,
     /// Staged volumes to which a write has failed since their stage.
     failed_writes: HashSet<VolumeId>,
 }
 
-/// Keeps a disk from being used under a second id.
-pub struct Claim<'a>(&'a Registry, DeviceNumber);
+/// Keeps a device from being used under a second id, from [`Self::acquire`] until it is dropped.
+pub struct DeviceLock<'a> {
+    registry: &'a Registry,
+    id: &'a VolumeId,
+    held: Cell<Option<DeviceNumber>>,
+}
 
-impl Drop for Claim<'_> {
+impl DeviceLock<'_> {
+    /// Fails if another volume is staged on the whole device, or has locked it.
+    pub fn acquire(&self, disk: &DeviceNode) -> Result<(), backing::Error> {
+        let mut state = lock(&self.registry.state);
+        let is_other =
+            |it: &&Staged| it.disk == disk.number && it.id != *self.id && it.node().is_some();
+        let staged = state.staged.values().find(is_other).map(|staged| &staged.id);
+        if let Some(other) = staged.or(state.locked_devices.get(&disk.number)) {
+            return Err(backing::Error::UsedUnderOtherId {
+                disk: disk.clone(),
+                other: other.clone(),
+            });
+        }
+        state.locked_devices.insert(disk.number, self.id.clone());
+        self.held.set(Some(disk.number));
+        Ok(())
+    }
+}
+
+impl Drop for DeviceLock<'_> {
     fn drop(&mut self) {
-        lock(&self.0.state).claims.remove(&self.1);
+        if let Some(number) = self.held.get() {
+            lock(&self.registry.state).locked_devices.remove(&number);
+        }
     }
 }
 
@@ -146,10 +88,11 @@ impl Registry {
 
     /// Fails if the volume has a record that cannot be read, so that it is not overwritten.
     pub fn get(&self, id: &VolumeId) -> Result<Option<Staged>, store::Error> {
-        self.peek(id).map_or_else(|| store::read(&self.path(id)), |staged| Ok(Some(staged)))
+        self.cached(id).map_or_else(|| store::read(&self.path(id)), |staged| Ok(Some(staged)))
     }
 
-    pub fn peek(&self, id: &VolumeId) -> Option<Staged> {
+    /// As [`Self::get`], but from memory alone.
+    pub fn cached(&self, id: &VolumeId) -> Option<Staged> {
         lock(&self.state).staged.get(id).cloned()
     }
 
@@ -162,7 +105,7 @@ impl Registry {
     }
 
     /// The volume whose record has this path.
-    pub fn owner(&self, path: &Path) -> Option<VolumeId> {
+    pub fn volume_at(&self, path: &Path) -> Option<VolumeId> {
         lock(&self.state).staged.values().find(|it| it.is_at(path)).map(|it| it.id.clone())
     }
 
@@ -177,7 +120,8 @@ impl Registry {
         Ok(())
     }
 
-    /// For teardown, which must work on a full disk. The next agent reads the truth from the kernel.
+    /// Logs a failure to write, since teardown must work on a full disk. The next agent then finds
+    /// an old record, and corrects it from the mount table.
     pub fn save_if_possible(&self, staged: &Staged) {
         if let Err(error) = self.save(staged) {
             tracing::warn!(volume_id = %staged.id, "{error}");
@@ -200,14 +144,21 @@ impl Registry {
     /// Whether a write has failed since the volume was staged.
     pub fn has_failed_writes(&self, id: &VolumeId) -> bool {
         if self.tracer.has_seen_writes_fail(id) {
-            self.note_failed_writes(id);
+            self.record_failed_writes(id);
         }
         lock(&self.state).failed_writes.contains(id)
     }
 
-    /// The note is an empty file, which even a full folder has room for.
-    pub fn note_failed_writes(&self, id: &VolumeId) {
-        // Under the lock, so that no note outlasts an unstage.
+    /// The tracer's counts end with the agent, so this records its failed writes for the next one.
+    pub fn save_failed_writes(&self) {
+        for id in self.ids() {
+            self.has_failed_writes(&id);
+        }
+    }
+
+    /// The record is an empty file, which even a full folder has room for.
+    pub fn record_failed_writes(&self, id: &VolumeId) {
+        // Under the lock, so that no such file outlasts an unstage.
         let mut state = lock(&self.state);
         if state.staged.contains_key(id) && state.failed_writes.insert(id.clone()) {
             tracing::error!(volume_id = %id, "writes to it have failed");
@@ -217,18 +168,12 @@ impl Registry {
         }
     }
 
-    pub fn claim(&self, disk: &DeviceNode, id: &VolumeId) -> Result<Claim<'_>, Error> {
-        let mut state = lock(&self.state);
-        let is_rival = |it: &&Staged| it.disk == disk.number && it.id != *id && it.node().is_some();
-        let rival = state.staged.values().find(is_rival).map(|staged| &staged.id);
-        if let Some(other) = rival.or(state.claims.get(&disk.number)) {
-            return Err(Error::Alias { disk: disk.clone(), other: other.clone() });
-        }
-        state.claims.insert(disk.number, id.clone());
-        Ok(Claim(self, disk.number))
+    /// A lock that holds no device yet.
+    pub fn device_lock<'a>(&'a self, id: &'a VolumeId) -> DeviceLock<'a> {
+        DeviceLock { registry: self, id, held: Cell::new(None) }
     }
 
-    /// Whether a publish must not stage it again.
+    /// Whether it was unstaged in this boot, in which case a publish must not stage it again.
     pub fn was_unstaged(&self, id: &VolumeId) -> bool {
         self.unstaged_dir.join(id.file_name()).exists()
     }

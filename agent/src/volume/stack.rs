@@ -1,115 +1,140 @@
-//! The layers of a volume that growth passes through: its image or disk, its device, its read-only
-//! views and its filesystem.
+//! The block devices of a volume, from its backing's up to those that are mounted or published.
+//!
+//! ```text
+//! read-only views    one for each read-only raw block target
+//! partition          if one was asked for        ◀── top(), which is otherwise the whole device
+//! whole device       from the backing
+//! ```
 
-use super::{Error, Problem, Staged, Volumes};
-use crate::backing::images::Entry;
-use crate::device::loops;
-use crate::device::{BlockDevice, DeviceNode};
-use crate::filesystem::{History, MountedFilesystem};
-use crate::id::{Kind, VolumeId};
-use crate::mount::OpenMount;
-use crate::ops::request::Expand;
+use std::path::Path;
 
-pub struct Stack {
-    /// `None` for a disk.
-    pub entry: Option<Entry>,
-    pub staged: Option<Staged>,
-    /// `None` for a pool volume that is not staged.
-    pub node: Option<DeviceNode>,
-    device: Option<BlockDevice>,
-    views: Vec<BlockDevice>,
-    /// Only if the filesystem is to be grown.
-    root: Option<OpenMount>,
+use super::registry::DeviceLock;
+use super::views::Views;
+use super::{Error, Outcome, Problem, Staged, Volume};
+use crate::backing::{AttachRequest, Attached, HistoryKey, Properties};
+use crate::device::{BlockDevice, DeviceNode, loops};
+use crate::sys::Failure;
+
+pub struct Stack<'a> {
+    pub volume: Volume<'a>,
+    top: BlockDevice,
+    /// The device that `top` is a partition of. It is open only during a stage.
+    beneath: Option<BlockDevice>,
+    history_file: Option<String>,
+    /// It is staged already, as raw block.
+    is_raw: bool,
+    _lock: Option<DeviceLock<'a>>,
 }
 
-impl Stack {
-    pub fn size(&self) -> u64 {
-        let image = self.entry.as_ref().map(|entry| entry.size);
-        self.node.as_ref().map(DeviceNode::size).or(image).unwrap_or(0)
-    }
-
-    pub fn views_have_the_size(&self) -> bool {
-        self.views.iter().all(|view| view.node.size() >= self.size())
-    }
-
-    pub fn filesystem(&self) -> Option<MountedFilesystem<'_>> {
-        let filesystem = self.staged.as_ref()?.filesystem?;
-        Some(MountedFilesystem {
-            filesystem,
-            root: self.root.as_ref()?,
-            device: self.device.as_ref()?,
-        })
-    }
-}
-
-impl Volumes {
-    pub fn open_stack(&self, want: &Expand) -> Result<Stack, Error> {
-        let id = &want.id;
-        let entry = if id.kind() == Kind::Disk { None } else { Some(self.entry(id)?) };
-        entry.iter().try_for_each(|entry| self.pool.check_image(id, entry))?;
-        self.check_no_other_writer(id)?;
-        let mut stack =
-            Stack { entry, staged: None, node: None, device: None, views: Vec::new(), root: None };
-
-        let Some(staged) = self.staged_where_expected(want)? else {
-            if stack.entry.is_none() {
-                stack.node = Some(match self.inventory.find(id) {
-                    // A stage would wait for it.
-                    Err(error) if error.is_absent() => return Err(Error::NoSuchVolume),
-                    found => found?.node,
-                });
-            }
-            return Ok(stack);
+impl<'a> Stack<'a> {
+    /// Attaches and opens the layers, for a stage. See [`AttachRequest`] for the arguments.
+    pub fn open(
+        volume: Volume<'a>,
+        partition: u32,
+        last_seen: Option<&DeviceNode>,
+        may_modify: bool,
+    ) -> Result<Outcome<(Self, Properties)>, Error> {
+        let lock = volume.shared.registry.device_lock(volume.id);
+        let lock_device = &|node: &DeviceNode| lock.acquire(node);
+        let request = AttachRequest { partition, last_seen, may_modify, lock_device };
+        let Attached { device, history_file, properties, warnings } =
+            volume.backing.attach(volume.id, request)?;
+        let (top, beneath) = match device.open_partition(partition)? {
+            Some(partition) => (partition, Some(device)),
+            None => (device, None),
         };
-        let device = self.open_staged(&staged)?;
-        if staged.filesystem.is_none() {
-            stack.views = self.views(id).find(None)?;
-        } else if !want.device_only {
-            let (root, problem) = self.open_staging(&staged)?;
-            let problem = problem.filter(Problem::is_error);
-            stack.root = problem.map_or(Ok(root), |problem| Err(Error::Unhealthy(problem)))?;
-        }
-        Ok(Stack {
-            staged: Some(staged),
-            node: Some(device.node.clone()),
-            device: Some(device),
-            ..stack
+        let stack = Self { volume, top, beneath, history_file, is_raw: false, _lock: Some(lock) };
+        Ok(Outcome { warnings, ..Outcome::default() }.with_value((stack, properties)))
+    }
+
+    /// Opens the very device that was staged, even if the volume's id leads to another by now.
+    pub fn reopen(volume: Volume<'a>, staged: &Staged) -> Result<Self, Error> {
+        let gone = || Error::Unhealthy(Problem::device_gone(staged));
+        let top = match BlockDevice::open(&staged.node().ok_or_else(gone)?) {
+            Err(error) if error.is_absent() => return Err(gone()),
+            opened => opened?,
+        };
+        // Another device may have taken its number just before the open.
+        staged.node().ok_or_else(gone)?;
+        let history_file = staged.history_file.clone();
+        Ok(Self {
+            volume,
+            top,
+            beneath: None,
+            history_file,
+            is_raw: staged.filesystem.is_none(),
+            _lock: None,
         })
     }
 
-    /// From the bottom up. An image keeps its new size even if the filesystem then cannot grow, so
-    /// that the next stage finds it grown.
-    pub fn grow_stack(&self, id: &VolumeId, stack: &mut Stack, size: u64) -> Result<(), Error> {
-        if let Some(entry) = &mut stack.entry {
-            self.pool.grow(id, entry, size)?;
-            stack.device.iter().try_for_each(loops::refresh_size)?;
+    /// Releases all layers of a volume that has no mounts left here, and drops its record. Returns
+    /// whether anything changed. Needs neither the device nor the record.
+    pub fn close(volume: Volume<'_>, staged: Option<&Staged>) -> Result<bool, Error> {
+        let is_raw = staged.is_none_or(|staged| staged.filesystem.is_none());
+        let mut changed = is_raw && Views::of(volume).detach(None)?;
+        if let Some(Stack { top, .. }) = staged.and_then(|it| Stack::reopen(volume, it).ok()) {
+            if is_raw && let Err(error) = top.flush() {
+                tracing::error!(volume_id = %volume.id, "{error}");
+            }
+            // The filesystem may live on in another mount namespace. A backing that owns the
+            // device finds that out when it releases it.
+            if !is_raw && !volume.backing.owns_devices() && !top.can_open_exclusively()? {
+                return Err(loops::Error::StillInUse(top.node).into());
+            }
         }
-        stack.views.iter().try_for_each(loops::refresh_size)?;
-        if let Some((filesystem, staged)) = stack.filesystem().zip(stack.staged.as_ref()) {
-            self.grow_mounted(id, &mut self.origin_of(staged)?, &filesystem)?;
-            stack.entry.iter().try_for_each(|entry| self.pool.keep_allocated(id, entry))?;
+        changed |= volume.backing.release(volume.id, staged.and_then(Staged::node).as_ref())?;
+        Ok(volume.shared.registry.remove(volume.id)? || changed)
+    }
+
+    /// An unstage that found a raw block volume's device open has left it to go at its last close.
+    /// This keeps the device, for a caller that wants the volume again.
+    pub fn cancel_close(volume: Volume<'_>, staged: &Staged) -> Result<(), Error> {
+        if staged.filesystem.is_none() {
+            volume.backing.cancel_release(volume.id, staged.node().as_ref())?;
         }
         Ok(())
     }
 
-    /// Lets a growth that failed be tried once more.
-    pub fn forget_failed_growth(&self, id: &VolumeId, stack: &mut Stack) -> Result<(), Error> {
-        let forget = |history: &mut History| history.failed_growth = None;
-        match (&mut stack.entry, &stack.staged) {
-            (Some(entry), _) => Ok(self.pool.update(id, entry, |it| forget(&mut it.history))?),
-            (None, Some(staged)) => self.change_history(id, &mut self.origin_of(staged)?, forget),
-            (None, None) => Err(Error::NotStagedForRetry),
-        }
+    /// The device that holds the filesystem, or that is published as raw block.
+    pub fn top(&self) -> &BlockDevice {
+        &self.top
     }
 
-    fn staged_where_expected(&self, want: &Expand) -> Result<Option<Staged>, Error> {
-        let at = want.path.as_deref().map(|path| self.expected_at(path)).transpose()?;
-        let mut staged = self.recall(&want.id, at.as_ref())?;
-        staged.iter_mut().for_each(|staged| self.prune(staged));
-        if let Some(at) = at.filter(|at| !staged.as_ref().is_some_and(|it| it.is_at(at.path()))) {
-            // Someone else may have published it since it was recorded.
-            self.find_unrecorded(&want.id, at.path())?;
+    /// The backing's own device, in a stack that [`Self::open`] made.
+    pub fn bottom(&self) -> &BlockDevice {
+        self.beneath.as_ref().unwrap_or(&self.top)
+    }
+
+    pub fn history_key(&self) -> HistoryKey<'_> {
+        HistoryKey { id: self.volume.id, file: self.history_file.as_deref() }
+    }
+
+    /// Adds the read-only view for one target.
+    pub fn attach_view(&self, target: &Path) -> Result<BlockDevice, Error> {
+        Ok(Views::of(self.volume).attach(&self.top, target)?)
+    }
+
+    /// Removes a target's read-only view. Returns whether it had one.
+    pub fn detach_view(volume: Volume<'_>, target: &Path) -> Result<bool, Error> {
+        Ok(Views::of(volume).detach(Some(target))?)
+    }
+
+    /// Whether every read-only view is as large as the device beneath it.
+    pub fn sizes_agree(&self) -> Result<bool, Failure> {
+        Ok(self.views()?.iter().all(|view| view.node.size() >= self.top.node.size()))
+    }
+
+    /// Makes each layer, from the bottom up, show the size of the one beneath it.
+    pub fn refresh_sizes(&self) -> Result<(), Failure> {
+        self.volume.backing.refresh_size(&self.top)?;
+        self.views()?.iter().try_for_each(loops::refresh_size)
+    }
+
+    /// Only a raw block volume has views, and the search for them reads every loop device.
+    fn views(&self) -> Result<Vec<BlockDevice>, Failure> {
+        match self.is_raw {
+            true => Views::of(self.volume).find(None),
+            false => Ok(Vec::new()),
         }
-        Ok(staged)
     }
 }

@@ -1,30 +1,31 @@
-//! Read-only views of raw volumes.
+//! Read-only views of raw block volumes.
 //!
 //! A read-only bind of a device node can still be written through. So each read-only target gets a
-//! read-only loop device on top of the volume, which the kernel keeps a tag for.
+//! read-only loop device on top of the volume. It is found again by its tag, which the kernel keeps.
 
 use std::path::Path;
 
-use crate::device::loops::{self, Error};
+use super::Volume;
+use crate::device::loops::{self, Error, Settings};
 use crate::device::{BlockDevice, DeviceNode};
-use crate::id::{VolumeId, digest};
-use crate::sys::loops::Settings;
+use crate::id::digest;
 use crate::sys::{Doing, Failure, direct};
 
 /// The views of one volume.
 pub struct Views {
-    prefix: String,
+    tag_prefix: String,
 }
 
 impl Views {
-    /// `agent` tells this agent's views from those of any other on the machine.
-    pub fn new(agent: &Path, id: &VolumeId) -> Self {
-        Self { prefix: format!("blockagent-ro:{}:", digest(format!("{}\0{id}", agent.display()))) }
+    pub fn of(volume: Volume<'_>) -> Self {
+        // `runtime_dir` tells this agent's views from those of any other on the machine.
+        let (agent, id) = (volume.shared.settings.runtime_dir.display(), volume.id);
+        Self { tag_prefix: format!("blockagent-ro:{}:", digest(format!("{agent}\0{id}"))) }
     }
 
     /// Replaces any view that an interrupted publish left, which may be of another device.
     pub fn attach(&self, device: &BlockDevice, target: &Path) -> Result<BlockDevice, Error> {
-        self.release(Some(target))?;
+        self.detach(Some(target))?;
         let sector_size = device.node.whole().value("queue/logical_block_size").unwrap_or(512);
         let backing =
             direct::reopen(&device.file, false, 0).doing(format_args!("open {}", device.node))?;
@@ -38,7 +39,7 @@ impl Views {
     }
 
     /// Detaches the view for `target`, or all of them. Returns whether there were any.
-    pub fn release(&self, target: Option<&Path>) -> Result<bool, Error> {
+    pub fn detach(&self, target: Option<&Path>) -> Result<bool, Error> {
         let views = self.find(target)?;
         let any = !views.is_empty();
         views.into_iter().try_for_each(loops::detach)?;
@@ -56,6 +57,6 @@ impl Views {
 
     fn tag(&self, target: Option<&Path>) -> String {
         let target = target.map(|path| digest(path.as_os_str().as_encoded_bytes()));
-        format!("{}{}", self.prefix, target.unwrap_or_default())
+        format!("{}{}", self.tag_prefix, target.unwrap_or_default())
     }
 }

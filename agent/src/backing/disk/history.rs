@@ -1,6 +1,6 @@
-//! What the node remembers of each disk that it has used, across reboots.
+//! The [`History`] of each disk that the node has used, in a file beneath `state_dir`.
 //!
-//! Disks come and go for as long as a node lives, so a mark expires once its disk has not been
+//! Disks come and go for as long as a node lives, so a file expires once its disk has not been
 //! staged for 90 days.
 
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ use crate::sys::Failure;
 const DAY: u64 = 24 * 3600;
 const LIFETIME: u64 = 90 * DAY;
 /// Renewing costs two syncs, so a stage does it only this often.
-const RENEWAL: u64 = 7 * DAY;
+const RENEWAL_INTERVAL: u64 = 7 * DAY;
 
 #[derive(Serialize, Deserialize)]
 struct HistoryFile {
@@ -32,12 +32,11 @@ impl store::Format for HistoryFile {
 
 pub struct HistoryFiles {
     dir: PathBuf,
-    /// Operations share this, as each has its own disk. [`Self::tend`] touches any, and takes it all.
-    tending: RwLock<()>,
+    /// Operations take this shared, as each has its own file. [`Self::expire`] takes it exclusively.
+    expiry_lock: RwLock<()>,
 }
 
-/// `id` is the disk's hardware identity if it has one, since a link's name can be changed.
-pub fn name(id: &VolumeId, partition: u32) -> String {
+pub fn file_name(id: &VolumeId, partition: u32) -> String {
     match partition {
         0 => format!("{}.json", id.file_name()),
         _ => format!("{}.part{partition}.json", id.file_name()),
@@ -46,49 +45,51 @@ pub fn name(id: &VolumeId, partition: u32) -> String {
 
 impl HistoryFiles {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, tending: RwLock::default() }
+        Self { dir, expiry_lock: RwLock::default() }
     }
 
     pub fn read(&self, name: &str) -> Result<History, store::Error> {
-        // A folder that cannot be made must not pass for one with no marks.
+        // A folder that cannot be made must not pass for an empty one.
         store::make_folder(&self.dir, 0o700)?;
         Ok(store::read::<HistoryFile>(&self.dir.join(name))?
-            .map(|mark| mark.history)
+            .map(|file| file.history)
             .unwrap_or_default())
     }
 
-    /// Returns once the mark, or the lack of one, is on disk as it reads.
-    pub fn confirm(&self, name: &str) -> Result<(), Failure> {
+    /// Returns once the file, or the lack of one, is on disk as it reads.
+    pub fn ensure_durable(&self, name: &str) -> Result<(), Failure> {
         store::ensure_durable(&self.dir)?;
         store::ensure_durable(&self.dir.join(name))
     }
 
     pub fn write(&self, name: &str, history: History) -> Result<(), store::Error> {
-        let _shared = self.tending.read().unwrap_or_else(PoisonError::into_inner);
+        let _shared = self.expiry_lock.read().unwrap_or_else(PoisonError::into_inner);
         self.renew(name, |_| Some(history))?;
-        Ok(self.confirm(name)?)
+        Ok(self.ensure_durable(name)?)
     }
 
-    /// Removes the mark even if it cannot be read. Returns whether there was one.
+    /// Removes the file even if it cannot be read. Returns whether there was one.
     pub fn remove(&self, name: &str) -> Result<bool, Failure> {
-        let _shared = self.tending.read().unwrap_or_else(PoisonError::into_inner);
+        let _shared = self.expiry_lock.read().unwrap_or_else(PoisonError::into_inner);
         let removed = store::remove(&self.dir.join(name), Durability::Durable)?;
-        crash::point("mark.removed");
+        crash::point("history.removed");
         Ok(removed)
     }
 
-    pub fn tend(&self, in_use: &[String]) -> Result<(), store::Error> {
-        let _alone = self.tending.write().unwrap_or_else(PoisonError::into_inner);
+    /// Renews the files that are `in_use`, and removes those that have expired.
+    pub fn expire(&self, in_use: &[String]) -> Result<(), store::Error> {
+        let _exclusive = self.expiry_lock.write().unwrap_or_else(PoisonError::into_inner);
         in_use.iter().try_for_each(|name| self.renew(name, |history| history))?;
         for path in store::open_folder(&self.dir)? {
-            let Ok(Some(mark)) = store::read::<HistoryFile>(&path) else { continue };
-            if age(&mark) > LIFETIME && !mark.history.needs_check {
+            let Ok(Some(file)) = store::read::<HistoryFile>(&path) else { continue };
+            if age(&file) > LIFETIME && !file.history.needs_check {
                 store::remove(&path, Durability::Volatile)?;
             }
         }
         Ok(())
     }
 
+    /// Writes the file if `change` alters it, or if its date is due for renewal.
     fn renew(
         &self,
         name: &str,
@@ -96,21 +97,21 @@ impl HistoryFiles {
     ) -> Result<(), store::Error> {
         let path = self.dir.join(name);
         let old = store::read::<HistoryFile>(&path)?;
-        let Some(history) = change(old.as_ref().map(|mark| mark.history)) else { return Ok(()) };
-        if old.is_none_or(|old| old.history != history || age(&old) > RENEWAL) {
+        let Some(history) = change(old.as_ref().map(|file| file.history)) else { return Ok(()) };
+        if old.is_none_or(|old| old.history != history || age(&old) > RENEWAL_INTERVAL) {
             store::write(
                 &path,
                 &HistoryFile { history, seen_unix_seconds: unix_seconds() },
                 Durability::Durable,
             )?;
-            crash::point("mark.written");
+            crash::point("history.written");
         }
         Ok(())
     }
 }
 
-fn age(mark: &HistoryFile) -> u64 {
-    unix_seconds().saturating_sub(mark.seen_unix_seconds)
+fn age(file: &HistoryFile) -> u64 {
+    unix_seconds().saturating_sub(file.seen_unix_seconds)
 }
 
 #[cfg(test)]
@@ -118,9 +119,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_old_mark_expires_unless_its_disk_is_staged_or_needs_a_check() {
+    fn an_old_history_expires_unless_its_disk_is_staged_or_needs_a_check() {
         let dir = tempfile::tempdir().unwrap();
-        let marks = HistoryFiles::new(dir.path().into());
+        let files = HistoryFiles::new(dir.path().into());
         let cases = [
             ("new", 89, false, true),
             ("old", 91, false, false),
@@ -129,13 +130,13 @@ mod tests {
         ];
         for (name, days, needs_check, _) in cases {
             let history = History { used: true, needs_check, ..History::default() };
-            let mark = HistoryFile { history, seen_unix_seconds: unix_seconds() - days * DAY };
-            store::write(&dir.path().join(format!("{name}.json")), &mark, Durability::Volatile)
+            let file = HistoryFile { history, seen_unix_seconds: unix_seconds() - days * DAY };
+            store::write(&dir.path().join(format!("{name}.json")), &file, Durability::Volatile)
                 .unwrap();
         }
-        marks.tend(&["staged.json".into()]).unwrap();
+        files.expire(&["staged.json".into()]).unwrap();
         for (name, .., kept) in cases {
-            assert_eq!(marks.read(&format!("{name}.json")).unwrap().used, kept, "{name}");
+            assert_eq!(files.read(&format!("{name}.json")).unwrap().used, kept, "{name}");
         }
     }
 }

@@ -11,51 +11,50 @@ use std::os::unix::fs::OpenOptionsExt;
 use rustix::fs::{IFlags, fstatfs, ioctl_getflags, ioctl_setflags};
 
 use super::copy::copy_data;
-use super::image::{classify, is_only_link};
+use super::error::{ImageError, write_error};
+use super::image::{self, is_only_link};
 use super::space::SpaceNeeded;
-use super::{Entry, Error, Image, Pool, Progress, loops};
-use crate::id::{Kind, VolumeId};
+use super::{ImagePool, loops};
+use crate::backing::{Entry, Error, Pool, Progress};
+use crate::id::VolumeId;
 use crate::store::{self, Durability};
 use crate::sys::{self, Doing};
 
-/// The name of an image's replacement until it is whole.
+/// The name of an image's replacement until it is complete.
 pub(super) const NEW_IMAGE: &str = "image.new";
 
-impl Image {
-    /// Whether it is on btrfs and lacks NOCOW, so that it must not be written with direct I/O.
-    pub fn copies_on_write(&self) -> bool {
-        self.is_on_btrfs() && !ioctl_getflags(&self.file).is_ok_and(|it| it.contains(IFlags::NOCOW))
-    }
-
-    /// For an image that is still empty. btrfs clones only between files that agree in this.
-    pub(super) fn set_copy_on_write(&self, wanted: bool) -> io::Result<()> {
-        if !self.is_on_btrfs() || self.copies_on_write() == wanted {
-            return Ok(());
-        }
-        // The folder may have handed down an attribute about compression, which rules NOCOW out.
-        let no_compression = IFlags::from_bits_retain(linux_raw_sys::general::FS_NOCOMP_FL);
-        let plain =
-            ioctl_getflags(&self.file)? - IFlags::COMPRESSED - no_compression - IFlags::NOCOW;
-        ioctl_setflags(&self.file, plain)?;
-        Ok(if wanted { Ok(()) } else { ioctl_setflags(&self.file, plain | IFlags::NOCOW) }?)
-    }
-
-    fn is_on_btrfs(&self) -> bool {
-        fstatfs(&self.file).is_ok_and(|it| it.f_type == libc::BTRFS_SUPER_MAGIC)
-    }
+/// Whether the image is on btrfs and lacks NOCOW, so that it must not be written with direct I/O.
+pub(super) fn copies_on_write(image: &File) -> bool {
+    is_on_btrfs(image) && !ioctl_getflags(image).is_ok_and(|it| it.contains(IFlags::NOCOW))
 }
 
-impl Pool {
+/// The image must still be empty. btrfs clones only between files that agree in this.
+pub(super) fn set_copy_on_write(image: &File, wanted: bool) -> io::Result<()> {
+    if !is_on_btrfs(image) || copies_on_write(image) == wanted {
+        return Ok(());
+    }
+    // The file may have inherited a compression attribute from its folder, which rules NOCOW out.
+    let no_compression = IFlags::from_bits_retain(linux_raw_sys::general::FS_NOCOMP_FL);
+    let plain = ioctl_getflags(image)? - IFlags::COMPRESSED - no_compression - IFlags::NOCOW;
+    ioctl_setflags(image, plain)?;
+    Ok(if wanted { Ok(()) } else { ioctl_setflags(image, plain | IFlags::NOCOW) }?)
+}
+
+fn is_on_btrfs(image: &File) -> bool {
+    fstatfs(image).is_ok_and(|it| it.f_type == libc::BTRFS_SUPER_MAGIC)
+}
+
+impl ImagePool {
     /// Turns direct I/O off under the volumes that an earlier release attached without NOCOW.
-    pub(super) fn protect_attached_images(&self) -> Result<(), Error> {
-        let dir = &self.config.dir;
+    pub(super) fn disable_direct_io_without_nocow(&self) -> Result<(), Error> {
+        let dir = &self.settings.dir;
         if !rustix::fs::statfs(dir).is_ok_and(|it| it.f_type == libc::BTRFS_SUPER_MAGIC) {
             return Ok(());
         }
-        for id in self.ids(Kind::Pool) {
+        for id in self.ids().into_iter().filter(|id| !id.is_snapshot()) {
             if let Ok(Some(image)) = self.open_if_present(&id)
-                && image.copies_on_write()
-                && let Some((device, status)) = self.find(&id, Some(&image), None)?
+                && copies_on_write(&image)
+                && let Some((device, status)) = self.find_loop(&id, Some(&image), None)?
                 && loops::is_tagged(&status)
             {
                 let stopped = sys::loops::stop_direct_io(&device.file);
@@ -67,7 +66,7 @@ impl Pool {
 
     /// Replaces a preallocated image that lacks NOCOW with a copy that has it. An image that is
     /// attached, linked or held open stays as it is.
-    pub fn rewrite_without_cow(
+    pub(super) fn rewrite_without_cow(
         &self,
         id: &VolumeId,
         entry: &Entry,
@@ -79,28 +78,30 @@ impl Pool {
         let (path, old) = (self.image_path(id), self.open_for_reading(id, entry)?);
         let is_ours_alone = || {
             path.symlink_metadata().is_ok_and(|it| it.is_file() && is_only_link(&it))
-                && sys::fs::is_sole_opener(&old.file)
+                && sys::fs::is_sole_opener(&old)
         };
-        if !old.copies_on_write() || !is_ours_alone() {
+        if !copies_on_write(&old) || !is_ours_alone() {
             return Ok(());
         }
-        let _promise =
+        let _reservation =
             self.reserve_space(SpaceNeeded { written: entry.size, ..SpaceNeeded::default() })?;
-        let (new_path, modified) = (path.with_file_name(NEW_IMAGE), old.modified()?);
-        let rewrite = || {
+        let modified = || old.metadata().and_then(|it| it.modified()).doing("examine an image");
+        let (new_path, modified_before) = (path.with_file_name(NEW_IMAGE), modified()?);
+        let rewrite = || -> Result<(), Error> {
             store::remove(&new_path, Durability::Volatile)?;
             let file =
                 File::options().read(true).write(true).create_new(true).mode(0o600).open(&new_path);
-            let new = Image { file: file.map_err(|error| classify(error, entry.size))? };
-            new.set_copy_on_write(false).doing("give the copy NOCOW")?;
-            new.resize(entry.size, true)?;
+            let new = file.map_err(|error| write_error(error, entry.size))?;
+            set_copy_on_write(&new, false).doing("give the copy NOCOW")?;
+            image::resize(&new, entry.size, true)?;
             copy_data(&old, &new, progress, &|_| Ok(()))?;
-            new.sync()?;
-            if !is_ours_alone() || old.modified()? != modified {
-                return Err(Error::OpenForWriting {
+            image::sync(&new)?;
+            if !is_ours_alone() || modified()? != modified_before {
+                return Err(ImageError::OpenForWriting {
                     path: path.clone(),
                     by: "another process".into(),
-                });
+                }
+                .into());
             }
             Ok(fs::rename(&new_path, &path).doing(format_args!("replace {}", path.display()))?)
         };

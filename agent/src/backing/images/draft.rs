@@ -1,117 +1,142 @@
-//! A volume or snapshot that is being built. Unless it is committed, it leaves nothing behind.
+//! A volume or snapshot that is being built in a temporary folder.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::time::Duration;
 
-use super::image::classify;
+use super::error::{ImageError, write_error};
 use super::space::{Reservation, SpaceNeeded};
-use super::{Entry, Error, Image, Pool, Record};
+use super::{ImagePool, btrfs, copy, image};
+use crate::backing::{Draft, Entry, Error, Pool, Progress, Record, Source};
 use crate::crash;
-use crate::id::{Kind, VolumeId};
+use crate::id::VolumeId;
 use crate::store::{self, Durability};
-use crate::sys::Failure;
 
-pub struct Draft<'a> {
-    pub(super) pool: &'a Pool,
-    /// It is filled by reflink, which takes one atomic step.
-    pub shares_blocks: bool,
-    /// `None` only while dropping.
-    image: Option<Image>,
+pub struct ImageDraft<'a> {
+    pool: &'a ImagePool,
+    shares_blocks: bool,
+    /// `None` only before the image is made, and while dropping.
+    image: Option<File>,
     id: VolumeId,
     record: Record,
-    reserve_space: Reservation<'a>,
+    reservation: Reservation<'a>,
 }
 
-impl Pool {
-    /// `source` is what it will be filled from, if anything.
-    pub fn draft(
+impl ImagePool {
+    pub(super) fn begin_draft(
         &self,
         id: &VolumeId,
         record: Record,
-        source: Option<(&Entry, &Image)>,
-    ) -> Result<Draft<'_>, Error> {
+        source: Option<&Source>,
+    ) -> Result<ImageDraft<'_>, Error> {
         self.require_identity()?;
-        // Like the reserve, it comes before a new volume. A pool that lacks room for it says so next.
+        // Headroom has priority over a new volume. If there is no room for it, the reservation fails.
         drop(self.restore_headroom());
         let size = record.size_bytes;
-        let data_bytes = source.map_or(Ok(0), |(_, image)| image.data_bytes())?;
+        let data_bytes = source.map_or(Ok(0), Source::data_bytes)?;
         // A preallocated volume may not share blocks: overwriting those would need new ones.
         let shares_blocks = self.features()?.reflink
             && !record.preallocated
-            && source.is_some_and(|(entry, _)| !entry.record.preallocated);
-        let provisioned = if id.kind() == Kind::Snapshot { data_bytes } else { size };
+            && source.is_some_and(|it| !it.entry.record.preallocated);
+        let provisioned = if id.is_snapshot() { data_bytes } else { size };
         let written = match record.preallocated {
             true => size,
             false if shares_blocks => 0,
             false => data_bytes,
         };
-        let reserve_space = self.reserve_space(SpaceNeeded { provisioned, written, entries: 1 })?;
+        let reservation = self.reserve_space(SpaceNeeded { provisioned, written, entries: 1 })?;
 
         self.discard_draft(id)?;
-        let mut draft =
-            Draft { pool: self, image: None, id: id.clone(), record, shares_blocks, reserve_space };
+        let mut draft = ImageDraft {
+            pool: self,
+            image: None,
+            id: id.clone(),
+            record,
+            shares_blocks,
+            reservation,
+        };
         let folder = self.draft_folder(id);
         let mut options = File::options();
         options.read(true).write(true).create_new(true).mode(0o600);
         let made = DirBuilder::new().mode(0o700).create(&folder);
         crash::point("pool.draft_begun");
         let file = made.and_then(|()| options.open(folder.join("image")));
-        let image =
-            draft.image.insert(Image { file: file.map_err(|error| classify(error, size))? });
-        let copies_on_write = shares_blocks && source.is_some_and(|(_, it)| it.copies_on_write());
-        if let Err(error) = image.set_copy_on_write(copies_on_write) {
+        let file = draft.image.insert(file.map_err(|error| write_error(error, size))?);
+        let copies_on_write =
+            shares_blocks && source.is_some_and(|it| btrfs::copies_on_write(&it.file));
+        if let Err(error) = btrfs::set_copy_on_write(file, copies_on_write) {
             tracing::warn!(volume_id = %id, "cannot set NOCOW on its image: {error}");
         }
-        image.resize(size, draft.record.preallocated)?;
+        image::resize(file, size, draft.record.preallocated)?;
         crash::point("pool.draft_made");
         Ok(draft)
     }
+}
 
-    /// Makes the entry's name durable. An agent that was killed after the rename has not.
-    pub fn confirm(&self, id: &VolumeId) -> Result<(), Failure> {
-        store::sync_parent(&self.folder(id), Durability::Durable)
+impl ImageDraft<'_> {
+    fn image(&self) -> &File {
+        self.image.as_ref().expect("a draft has its image until it drops")
     }
 }
 
-impl Draft<'_> {
-    pub fn id(&self) -> &VolumeId {
-        &self.id
+impl Draft for ImageDraft<'_> {
+    fn shares_blocks(&self) -> bool {
+        self.shares_blocks
     }
 
-    pub(super) fn is_preallocated(&self) -> bool {
-        self.record.preallocated
+    fn copy_from(
+        &self,
+        source: &Source,
+        progress: &Progress,
+        may_continue: &dyn Fn() -> bool,
+    ) -> Result<(), Error> {
+        if self.shares_blocks {
+            let cloned = rustix::fs::ioctl_ficlone(self.image(), &source.file);
+            cloned.map_err(|errno| write_error(errno.into(), 0))?;
+            crash::point("pool.copying");
+            return Ok(());
+        }
+        copy::copy_data(&source.file, self.image(), progress, &|len| {
+            crash::point("pool.copying");
+            if !may_continue() {
+                return Err(Error::CopyStopped);
+            }
+            let lacks_room =
+                !self.record.preallocated && self.pool.filesystem_space()?.spare() < len;
+            if lacks_room { Err(Error::Full) } else { Ok(()) }
+        })
     }
 
-    pub(super) fn image(&self) -> &Image {
-        self.image.as_ref().expect("a draft has its image until it drops")
+    fn estimate_copy_time(&self, source: &Source) -> Result<Duration, Error> {
+        copy::estimate_time(&source.file, &self.pool.settings.dir)
     }
 
-    pub fn commit(mut self) -> Result<Entry, Error> {
+    fn commit(mut self: Box<Self>) -> Result<Entry, Error> {
         let (draft, folder) = (self.pool.draft_folder(&self.id), self.pool.folder(&self.id));
-        self.image().sync()?;
+        image::sync(self.image())?;
         store::write(&draft.join("record.json"), &self.record, Durability::Durable)
-            .map_err(|failure| classify(failure.cause, 0))?;
+            .map_err(|failure| write_error(failure.cause, 0))?;
         crash::point("pool.draft_whole");
         self.pool.check_present()?;
-        fs::rename(&draft, &folder).map_err(|error| classify(error, 0))?;
+        fs::rename(&draft, &folder).map_err(|error| write_error(error, 0))?;
         crash::point("pool.draft_renamed");
-        if let Err(failure) = self.pool.confirm(&self.id) {
+        if let Err(failure) = store::sync_parent(&folder, Durability::Durable) {
             drop(fs::rename(&folder, &draft));
             return Err(failure.into());
         }
-        let missing = || Error::RecordMissing(self.pool.record_path(&self.id));
-        match self.pool.peek(&self.id) {
+        let missing = || ImageError::RecordMissing(self.pool.record_path(&self.id)).into();
+        match self.pool.read_entry(&self.id) {
             Ok(Some(entry)) => {
-                self.reserve_space.keep(&self.id, &entry);
+                self.reservation.commit(&self.id, &entry);
                 Ok(entry)
             }
-            // The ledger must know of the folder even if its record cannot be read.
-            _ => self.pool.get(&self.id)?.ok_or_else(missing),
+            // The index must list the folder even if its record cannot be read.
+            _ => self.pool.reload_entry(&self.id)?.ok_or_else(missing),
         }
     }
 }
 
-impl Drop for Draft<'_> {
+impl Drop for ImageDraft<'_> {
     fn drop(&mut self) {
         self.image = None;
         if let Err(error) = self.pool.discard_draft(&self.id) {

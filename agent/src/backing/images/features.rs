@@ -6,32 +6,22 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use rustix::fs::{AtFlags, StatxFlags, ioctl_ficlone, statx};
 
-use super::image::classify;
-use super::{Error, Pool};
-use crate::lock;
+use super::ImagePool;
+use super::error::write_error;
+use crate::backing::{Error, Features};
 use crate::sys::direct::{self, BLOCK, Buffer};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Features {
-    pub reflink: bool,
-    pub direct_io: bool,
-    /// The smallest that keeps a new volume's loop device on direct I/O.
-    pub sector_size: u32,
-}
-
-impl Pool {
-    pub fn features(&self) -> Result<Features, Error> {
-        if let Some(features) = *lock(&self.features) {
-            return Ok(features);
-        }
-        let features = self.try_features().map_err(|error| classify(error, 0))?;
-        Ok(*lock(&self.features).insert(features))
+impl ImagePool {
+    pub(super) fn probe_features(&self) -> Result<Features, Error> {
+        self.try_features().map_err(|error| write_error(error, 0))
     }
 
+    /// The sector size is the smallest that keeps a loop device on direct I/O.
     fn try_features(&self) -> io::Result<Features> {
         let mut options = File::options();
         options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
-        let (original, copy) = (options.open(&self.config.dir)?, options.open(&self.config.dir)?);
+        let (original, copy) =
+            (options.open(&self.settings.dir)?, options.open(&self.settings.dir)?);
         original.write_all_at(&[1; BLOCK], 0)?;
         let reflink = is_supported(ioctl_ficlone(&copy, &original).map_err(Into::into))?;
 
@@ -49,15 +39,15 @@ impl Pool {
 }
 
 /// Any other failure, such as a lack of space, says nothing about what the filesystem can do.
-fn is_supported(trial: io::Result<()>) -> io::Result<bool> {
+fn is_supported(result: io::Result<()>) -> io::Result<bool> {
     let says_no = |error: &io::Error| {
         matches!(
             error.raw_os_error(),
             Some(libc::EOPNOTSUPP | libc::EINVAL | libc::ENOTTY | libc::EXDEV)
         )
     };
-    match trial {
+    match result {
         Err(error) if says_no(&error) => Ok(false),
-        trial => trial.map(|()| true),
+        result => result.map(|()| true),
     }
 }

@@ -8,38 +8,36 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use super::{Error, Image, Pool, Space};
-use crate::sys::{Doing, Failure, if_exists};
+use super::{ImagePool, image};
+use crate::backing::{Error, Space};
+use crate::sys::{Doing, if_exists};
 
 const MAX_HEADROOM: u64 = 256 << 20;
 
-impl Space {
-    fn headroom(&self) -> u64 {
-        (self.total / 64).min(MAX_HEADROOM) >> 13 << 13
-    }
-
-    /// Too little is free to count on a mount and its journal's replay.
-    pub fn is_short(&self) -> bool {
-        self.free_for_root < self.headroom()
-    }
+fn full_headroom(space: &Space) -> u64 {
+    (space.total / 64).min(MAX_HEADROOM) >> 13 << 13
 }
 
-impl Pool {
+impl ImagePool {
     /// Makes the file, or makes it whole again, if the pool has plenty of room.
-    pub fn restore_headroom(&self) -> Result<(), Error> {
+    pub(super) fn restore_headroom(&self) -> Result<(), Error> {
         let space = self.filesystem_space()?;
-        let (size, path) = (space.headroom(), self.headroom_path());
+        let (size, path) = (full_headroom(&space), self.headroom_path());
         if self.headroom_bytes() >= size || space.free < 4 * size || !self.has_identity() {
             return Ok(());
         }
         let file =
             options().create(true).open(&path).doing(format_args!("create {}", path.display()))?;
-        Image { file }.resize(size, true)
+        image::resize(&file, size, true)
     }
 
-    /// Gives back half of the file, unless that is done already.
-    pub fn release_headroom(&self, space: &Space) -> Result<(), Failure> {
-        let (half, path) = (space.headroom() / 2, self.headroom_path());
+    /// Returns whether too little is free to count on a mount and its journal's replay. If so, this
+    /// frees half of the file, unless that is done already.
+    pub(super) fn release_headroom_if_short(&self, space: &Space) -> bool {
+        if space.free_for_root >= full_headroom(space) {
+            return false;
+        }
+        let (half, path) = (full_headroom(space) / 2, self.headroom_path());
         let release = || match if_exists(options().open(&path))? {
             // ext4 reuses the blocks only once their release is in its journal.
             Some(file) if file.metadata()?.len() > half => {
@@ -47,12 +45,23 @@ impl Pool {
             }
             _ => Ok(()),
         };
-        release().doing(format_args!("shorten {}", path.display()))
+        if let Err(error) = release().doing(format_args!("shorten {}", path.display())) {
+            tracing::warn!("{error}");
+        }
+        true
     }
 
-    /// The file, if removing it would free any space.
-    pub fn headroom(&self) -> Option<PathBuf> {
-        (self.headroom_bytes() > 0).then(|| self.headroom_path())
+    /// What an operator can do about a full pool.
+    pub(super) fn advice_when_full(&self) -> String {
+        let remove = (self.headroom_bytes() > 0).then(|| {
+            format!("remove {}, which holds space back for this; ", self.headroom_path().display())
+        });
+        format!(
+            "Stop the workload, and make room in any of these ways: {}run blockctl trim; delete \
+             snapshots that are no longer needed; enlarge the pool's filesystem, or move the pool to a \
+             larger one. Then blockctl mount the volume, delete what it can spare, and blockctl trim it",
+            remove.unwrap_or_default()
+        )
     }
 
     fn headroom_bytes(&self) -> u64 {
@@ -60,7 +69,7 @@ impl Pool {
     }
 
     fn headroom_path(&self) -> PathBuf {
-        self.config.dir.join("headroom")
+        self.settings.dir.join("headroom")
     }
 }
 

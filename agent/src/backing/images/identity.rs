@@ -1,4 +1,4 @@
-//! Whether the pool's folder is the pool. With its filesystem unmounted, the same path is an empty
+//! Proves that the folder at `pool.dir` is this node's pool. With its filesystem unmounted, the same path is an empty
 //! folder on another disk, where a delete would find nothing and a create would make an empty twin.
 //!
 //! So the pool has a UUID, both in its folder and in `state_dir`, and every call compares them. An
@@ -13,18 +13,19 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Error, Pool};
+use super::ImagePool;
+use crate::backing::{Error, Pool, Unavailable};
 use crate::id::{Kind, VolumeId};
 use crate::lock;
 use crate::store::{self, Durability};
 use crate::sys::{self, Doing, Failure, if_exists};
 
-const RESTORE: &str = "Mount its filesystem or restore the folder, which needs no restart. Only if \
+const HOW_TO_RESTORE: &str = "Mount its filesystem or restore the folder, which needs no restart. Only if \
      its disk has been replaced for good, run blockctl accept-pool";
 
-/// Why the pool's calls cannot be answered.
+/// Why the pool is unavailable.
 #[derive(Debug, thiserror::Error)]
-pub enum UnavailableCause {
+pub(super) enum UnavailableCause {
     #[error("the folder is missing")]
     NoFolder,
     #[error("the folder is not the pool, as it lacks the pool's identity.json")]
@@ -33,8 +34,6 @@ pub enum UnavailableCause {
     OtherPool { expected: Uuid, found: Uuid },
     #[error("another agent is using it")]
     Locked,
-    #[error("its filesystem does not answer")]
-    NoAnswer,
     #[error(transparent)]
     Record(#[from] store::Error),
     #[error(transparent)]
@@ -42,15 +41,14 @@ pub enum UnavailableCause {
 }
 
 impl UnavailableCause {
-    pub fn fix(&self) -> &'static str {
+    fn fix(&self) -> &'static str {
         match self {
             Self::Locked => "Stop that agent, or give this one another pool.dir",
-            Self::NoAnswer => "Check its disk and the kernel's log",
             Self::System(_) | Self::Record(store::Error::System(_)) => {
                 "Check its disk and the kernel's log. A filesystem that has shut down works again \
                  once it is mounted anew, which needs no restart"
             }
-            _ => RESTORE,
+            _ => HOW_TO_RESTORE,
         }
     }
 }
@@ -65,14 +63,14 @@ impl store::Format for Identity {
     const VERSION: u32 = 1;
 }
 
-/// What `state_dir` keeps. It binds only while `pool.dir` is unchanged.
+/// The identity that `state_dir` expects the pool to have. It applies only while `pool.dir` is unchanged.
 #[derive(Serialize, Deserialize)]
-struct Expected {
+struct ExpectedIdentity {
     uuid: Uuid,
     dir: PathBuf,
 }
 
-impl store::Format for Expected {
+impl store::Format for ExpectedIdentity {
     const VERSION: u32 = 1;
 }
 
@@ -86,50 +84,48 @@ pub(super) struct IdentityState {
     /// `state_dir` has `uuid`.
     is_recorded: bool,
     /// `state_dir` has been read, and a new pool's folder made.
-    has_begun: bool,
-    /// Stands in for the identity of a pool that has no room for one.
+    is_initialized: bool,
+    /// Serves as the identity of a pool that has no room for `identity.json`.
     fallback_id: Option<FolderId>,
-    /// The folder that the ledger describes, and the handle that locks it. The handle keeps the
+    /// The folder that the index describes, and the handle that locks it. The handle keeps the
     /// filesystem from being unmounted, so it is closed while the pool is unavailable.
     open: Option<(FolderId, File)>,
     is_reported_absent: bool,
 }
 
-impl Pool {
-    /// Fails unless the pool is there. One that has just appeared is read first.
-    pub fn check_present(&self) -> Result<(), Error> {
-        let state = &mut *lock(&self.state);
-        let result = self.verify(state).map_err(|cause| self.unavailable(cause));
+impl ImagePool {
+    /// Fails unless the folder is the pool. Loads a pool that has just appeared, and logs changes.
+    pub(super) fn check_identity(&self) -> Result<(), UnavailableCause> {
+        let state = &mut *lock(&self.identity);
+        let result = self.verify(state);
         if result.is_err() {
             state.open = None;
         }
         match (&result, std::mem::replace(&mut state.is_reported_absent, result.is_err())) {
-            (Err(error), false) => tracing::error!("{error}"),
+            (Err(cause), false) => tracing::error!("{}", self.unavailable(cause)),
             (Ok(()), true) => tracing::info!("the pool is available again"),
             _ => {}
         }
         result
     }
 
-    pub fn unavailable(&self, cause: UnavailableCause) -> Error {
-        Error::Unavailable { dir: self.config.dir.clone(), cause: Box::new(cause) }
+    pub(super) fn unavailable(&self, cause: &UnavailableCause) -> Error {
+        let (location, fix) = (self.location(), cause.fix());
+        Unavailable { location, cause: cause.to_string(), fix, is_hung: false }.into()
     }
 
-    /// Takes whatever is at `pool.dir` for the pool. Returns what the node gives up and gets by
-    /// that, which is nothing if the pool is there.
-    pub fn accept(&self, dry_run: bool) -> Result<Vec<String>, Error> {
-        let Err(Error::Unavailable { cause, .. }) = self.check_present() else {
-            return Ok(Vec::new());
-        };
+    /// Makes `state_dir` expect whatever is at `pool.dir` now. See [`Pool::accept_replacement`].
+    pub(super) fn replace_identity(&self, dry_run: bool) -> Result<Vec<String>, Error> {
+        let Err(cause) = self.check_identity() else { return Ok(Vec::new()) };
         let is_corrupt = |error: &store::Error| matches!(error, store::Error::Corrupt { .. });
-        match &*cause {
+        match &cause {
             UnavailableCause::NoFolder
             | UnavailableCause::NoIdentity
             | UnavailableCause::OtherPool { .. } => {}
             UnavailableCause::Record(error) if is_corrupt(error) => {}
-            _ => return Err(self.unavailable(*cause)),
+            _ => return Err(self.unavailable(&cause)),
         }
-        let dir = &self.config.dir;
+        let dir = &self.settings.dir;
         let names = if_exists(fs::read_dir(dir)).doing(format_args!("list {}", dir.display()))?;
         let ids = names
             .into_iter()
@@ -146,7 +142,7 @@ impl Pool {
                 .push("it is on the node's root or state filesystem, not on one of its own".into());
         }
         if !dry_run {
-            let state = &mut *lock(&self.state);
+            let state = &mut *lock(&self.identity);
             store::make_folder(dir, 0o700)?;
             let uuid = match store::read::<Identity>(&self.identity_path()) {
                 Err(error) if is_corrupt(&error) => None,
@@ -154,53 +150,53 @@ impl Pool {
             };
             // Nothing changes in memory unless both records are written.
             let mut accepted = IdentityState {
-                has_begun: true,
+                is_initialized: true,
                 is_reported_absent: true,
                 ..IdentityState::default()
             };
-            self.identify(&mut accepted, uuid)?;
+            self.write_identity(&mut accepted, uuid)?;
             *state = accepted;
         }
         Ok(facts)
     }
 
-    /// Comes before a volume is made, so that none exists in a pool that could be mistaken.
+    /// Gives the pool an identity if it has none. No volume is ever created in a pool without one.
     pub(super) fn require_identity(&self) -> Result<(), Error> {
         self.check_present()?;
-        let state = &mut *lock(&self.state);
+        let state = &mut *lock(&self.identity);
         match state.uuid {
             Some(_) => Ok(()),
-            None => Ok(self.identify(state, None)?),
+            None => Ok(self.write_identity(state, None)?),
         }
     }
 
     pub(super) fn has_identity(&self) -> bool {
-        lock(&self.state).uuid.is_some()
+        lock(&self.identity).uuid.is_some()
     }
 
     /// Whether it shares the filesystem of `/` or of `state_dir`.
     pub(super) fn is_on_system_filesystem(&self) -> bool {
-        [Path::new("/"), &self.expected_path]
+        [Path::new("/"), &self.expected_path()]
             .into_iter()
             .any(|path| self.shares_filesystem_with(path))
     }
 
     /// A path that does not exist yet counts as where it would be made.
-    pub fn shares_filesystem_with(&self, path: &Path) -> bool {
+    pub(super) fn shares_filesystem_with(&self, path: &Path) -> bool {
         let of = |path: &Path| path.ancestors().find_map(|it| sys::fs::filesystem_id(it).ok());
-        of(path) == of(&self.config.dir)
+        of(path) == of(&self.settings.dir)
     }
 
     fn verify(&self, state: &mut IdentityState) -> Result<(), UnavailableCause> {
-        let dir = &self.config.dir;
-        if !state.has_begun {
-            let expected = store::read::<Expected>(&self.expected_path)?;
+        let dir = &self.settings.dir;
+        if !state.is_initialized {
+            let expected = store::read::<ExpectedIdentity>(&self.expected_path())?;
             state.uuid = expected.filter(|it| it.dir == *dir).map(|it| it.uuid);
             state.is_recorded = state.uuid.is_some();
             if !state.is_recorded {
                 store::make_folder(dir, 0o700)?;
             }
-            state.has_begun = true;
+            state.is_initialized = true;
         }
         let folder =
             if_exists(fs::metadata(dir)).doing(format_args!("examine {}", dir.display()))?;
@@ -232,7 +228,7 @@ impl Pool {
         // A full pool or `state_dir` must still serve its volumes. The next call tries again.
         if !state.is_recorded
             && needs_identity()
-            && let Err(error) = self.identify(state, uuid)
+            && let Err(error) = self.write_identity(state, uuid)
             && state.fallback_id.replace(folder_id).is_none()
         {
             tracing::warn!("the pool's identity is not recorded yet: {error}");
@@ -241,22 +237,26 @@ impl Pool {
     }
 
     /// `found` is the identity that the folder has already.
-    fn identify(&self, state: &mut IdentityState, found: Option<Uuid>) -> Result<(), Failure> {
-        let (uuid, dir) = (found.unwrap_or_else(Uuid::new_v4), self.config.dir.clone());
+    fn write_identity(
+        &self,
+        state: &mut IdentityState,
+        found: Option<Uuid>,
+    ) -> Result<(), Failure> {
+        let (uuid, dir) = (found.unwrap_or_else(Uuid::new_v4), self.settings.dir.clone());
         store::ensure_durable(&dir)?;
         match found {
             Some(_) => store::ensure_durable(&self.identity_path())?,
             None => store::write(&self.identity_path(), &Identity { uuid }, Durability::Durable)?,
         }
         state.uuid = Some(uuid);
-        self.expected_path.parent().map_or(Ok(()), |it| store::make_folder(it, 0o700))?;
-        store::write(&self.expected_path, &Expected { uuid, dir }, Durability::Durable)?;
+        self.expected_path().parent().map_or(Ok(()), |it| store::make_folder(it, 0o700))?;
+        store::write(&self.expected_path(), &ExpectedIdentity { uuid, dir }, Durability::Durable)?;
         state.is_recorded = true;
         Ok(())
     }
 
     fn lock_folder(&self) -> Result<File, UnavailableCause> {
-        let dir = &self.config.dir;
+        let dir = &self.settings.dir;
         let handle = File::open(dir).doing(format_args!("open {}", dir.display()))?;
         let locked = sys::while_busy(|| handle.try_lock().or(Err(ErrorKind::ResourceBusy.into())));
         if locked.is_ok() || self.predecessor_is_stuck {
@@ -266,7 +266,11 @@ impl Pool {
         }
     }
 
+    fn expected_path(&self) -> PathBuf {
+        self.state_dir.join("pools/default.json")
+    }
+
     fn identity_path(&self) -> PathBuf {
-        self.config.dir.join("identity.json")
+        self.settings.dir.join("identity.json")
     }
 }

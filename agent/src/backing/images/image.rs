@@ -2,24 +2,20 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::time::SystemTime;
 
 use rustix::fs::{FallocateFlags, fallocate};
 
+use super::ImagePool;
+use super::error::{ImageError, write_error};
 use super::space::SpaceNeeded;
-use super::{Entry, Error, Pool};
+use crate::backing::{Entry, Error};
 use crate::crash;
 use crate::id::VolumeId;
 use crate::sys::{Doing, Failure, extents, if_exists};
 
-pub struct Image {
-    pub file: File,
-}
-
-/// Its length, and what it takes on the disk.
-pub(super) fn sizes(image: &Metadata) -> (u64, u64) {
+/// Its length, and the space that it takes on the disk.
+pub(super) fn length_and_allocated(image: &Metadata) -> (u64, u64) {
     (image.len(), image.blocks() * 512)
 }
 
@@ -28,146 +24,120 @@ pub(super) fn is_only_link(image: &Metadata) -> bool {
     image.nlink() == 1
 }
 
-impl Image {
-    /// The first stretch of data at or after `from`.
-    pub(super) fn next_extent(&self, from: u64) -> Result<Option<Range<u64>>, Failure> {
-        extents::next(&self.file, from).doing("find the data in an image")
-    }
-
-    pub fn modified(&self) -> Result<SystemTime, Failure> {
-        self.file.metadata().and_then(|it| it.modified()).doing("examine an image")
-    }
-
-    pub fn is_all_holes(&self) -> Result<bool, Failure> {
-        Ok(self.next_extent(0)?.is_none())
-    }
-
-    pub fn data_bytes(&self) -> Result<u64, Failure> {
-        let (mut total, mut at) = (0, 0);
-        while let Some(extent) = self.next_extent(at)? {
-            (total, at) = (total + extent.end - extent.start, extent.end);
-        }
-        Ok(total)
-    }
-
-    /// The length changes last, so that an image never claims room that it failed to get.
-    pub(super) fn resize(&self, size: u64, preallocated: bool) -> Result<(), Error> {
-        if preallocated {
-            self.allocate(size)?;
-            crash::point("pool.image_allocated");
-        }
-        self.file.set_len(size).map_err(|error| classify(error, size))
-    }
-
-    pub(super) fn allocate(&self, size: u64) -> Result<(), Error> {
-        // XFS wants free space for all that one call covers, even what is allocated already.
-        const STEP: u64 = 16 << 20;
-        (0..size).step_by(STEP as usize).try_for_each(|at| {
-            fallocate(&self.file, FallocateFlags::KEEP_SIZE, at, STEP.min(size - at))
-                .map_err(|errno| classify(errno.into(), size))
-        })
-    }
-
-    pub(super) fn sync(&self) -> Result<(), Error> {
-        self.file.sync_all().map_err(|error| classify(error, 0))
-    }
+pub(super) fn is_all_holes(image: &File) -> Result<bool, Failure> {
+    Ok(extents::next(image, 0).doing("find the data in an image")?.is_none())
 }
 
-pub(super) fn classify(error: io::Error, size: u64) -> Error {
-    match error.raw_os_error() {
-        Some(libc::ENOSPC | libc::EDQUOT) => Error::Full,
-        Some(libc::EROFS) => Error::ReadOnly,
-        Some(libc::EFBIG) => Error::TooLarge(size),
-        _ => Failure::new("write in the pool's folder", error).into(),
+/// The length changes last, so that an image is never longer than the space that it got.
+pub(super) fn resize(image: &File, size: u64, preallocated: bool) -> Result<(), Error> {
+    if preallocated {
+        allocate(image, size)?;
+        crash::point("pool.image_allocated");
     }
+    image.set_len(size).map_err(|error| write_error(error, size))
 }
 
-impl Pool {
-    /// Never makes one: an empty image in place of a lost one would pass for a new volume.
-    pub fn image(&self, id: &VolumeId, entry: &Entry) -> Result<Image, Error> {
+fn allocate(image: &File, size: u64) -> Result<(), Error> {
+    // XFS wants free space for all that one call covers, even what is allocated already.
+    const STEP: u64 = 16 << 20;
+    (0..size).step_by(STEP as usize).try_for_each(|at| {
+        fallocate(image, FallocateFlags::KEEP_SIZE, at, STEP.min(size - at))
+            .map_err(|errno| write_error(errno.into(), size))
+    })
+}
+
+pub(super) fn sync(image: &File) -> Result<(), Error> {
+    image.sync_all().map_err(|error| write_error(error, 0))
+}
+
+impl ImagePool {
+    /// Never creates the image: an empty one in place of a lost one would pass for a new volume.
+    pub(super) fn open_for_writing(&self, id: &VolumeId, entry: &Entry) -> Result<File, Error> {
         self.check_image(id, entry)?;
         let path = self.image_path(id);
-        // A pool that the kernel has made read-only must still give up its data.
+        // Even in a pool that the kernel has made read-only, the data must stay readable.
         let opened = match File::options().read(true).write(true).open(&path) {
             Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => File::open(&path),
             opened => opened,
         };
-        let file = if_exists(opened).doing(format_args!("open {}", path.display()))?;
-        file.map(|file| Image { file }).ok_or(Error::ImageMissing(path))
+        let image = if_exists(opened).doing(format_args!("open {}", path.display()))?;
+        Ok(image.ok_or(ImageError::Missing(path))?)
     }
 
-    /// As [`Self::image`], but only for reading.
-    pub fn open_for_reading(&self, id: &VolumeId, entry: &Entry) -> Result<Image, Error> {
+    pub(super) fn open_for_reading(&self, id: &VolumeId, entry: &Entry) -> Result<File, Error> {
         self.check_image(id, entry)?;
-        self.open_if_present(id)?.ok_or_else(|| Error::ImageMissing(self.image_path(id)))
+        Ok(self.open_if_present(id)?.ok_or_else(|| ImageError::Missing(self.image_path(id)))?)
     }
 
-    pub fn check_image(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
+    /// Opens it read-only, without needing its record.
+    pub(super) fn open_if_present(&self, id: &VolumeId) -> Result<Option<File>, Failure> {
+        let path = self.image_path(id);
+        if_exists(File::open(&path)).doing(format_args!("open {}", path.display()))
+    }
+
+    /// Fails if the image is missing, or shorter than when it was created.
+    pub(super) fn check_image(&self, id: &VolumeId, entry: &Entry) -> Result<(), ImageError> {
         let (path, size, made) = (self.image_path(id), entry.size, entry.record.size_bytes);
         match size < made {
-            true if !path.exists() => Err(Error::ImageMissing(path)),
-            true => Err(Error::ImageShort { path, size, made }),
+            true if !path.exists() => Err(ImageError::Missing(path)),
+            true => Err(ImageError::Truncated { path, size, made }),
             false => Ok(()),
         }
     }
 
-    pub(super) fn open_if_present(&self, id: &VolumeId) -> Result<Option<Image>, Failure> {
-        let path = self.image_path(id);
-        let file = if_exists(File::open(&path)).doing(format_args!("open {}", path.display()))?;
-        Ok(file.map(|file| Image { file }))
+    /// Fails as [`Self::grow_image`] would for lack of space.
+    pub(super) fn check_room_to_grow(&self, entry: &Entry, size: u64) -> Result<(), Error> {
+        self.reserve_space(space_to_grow(entry, size)).map(drop)
     }
 
-    /// Fails as [`Self::grow`] would for lack of room.
-    pub fn check_growth(&self, entry: &Entry, size: u64) -> Result<(), Error> {
-        self.reserve_space(growth(entry, size)).map(drop)
-    }
-
-    /// Makes the image at least `size` long, and forgets a pending size that this covers.
-    pub fn grow(&self, id: &VolumeId, entry: &mut Entry, size: u64) -> Result<(), Error> {
-        let image = self.image(id, entry)?;
+    /// Makes the image at least `size` long, and clears a pending size that this covers.
+    pub(super) fn grow_image(
+        &self,
+        id: &VolumeId,
+        entry: &mut Entry,
+        size: u64,
+    ) -> Result<(), Error> {
+        let image = self.open_for_writing(id, entry)?;
         if size > entry.size {
-            let mut reserve_space = self.reserve_space(growth(entry, size))?;
-            // Truncating gives back what was allocated beyond the end.
-            let give_back = |_: &Error| drop(image.file.set_len(entry.size));
-            image.resize(size, entry.record.preallocated).inspect_err(give_back)?;
+            let mut reservation = self.reserve_space(space_to_grow(entry, size))?;
+            // Truncating frees what was allocated beyond the end.
+            let undo = |_: &Error| drop(image.set_len(entry.size));
+            resize(&image, size, entry.record.preallocated).inspect_err(undo)?;
             crash::point("pool.image_grown");
             entry.size = size;
-            reserve_space.keep(id, entry);
+            reservation.commit(id, entry);
         }
-        image.sync()?;
+        sync(&image)?;
         let size = entry.size;
-        Ok(self.update(id, entry, |record| {
+        Ok(self.update_record(id, entry, |record| {
             record.pending_size_bytes = record.pending_size_bytes.filter(|it| *it > size)
         })?)
     }
 
     /// Fills the holes that a tool's zeroing has punched in a preallocated image.
-    pub fn keep_allocated(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
+    pub(super) fn fill_holes(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
         if !entry.record.preallocated {
             return Ok(());
         }
-        let image = self.image(id, entry)?;
-        image.allocate(entry.size)?;
+        let image = self.open_for_writing(id, entry)?;
+        allocate(&image, entry.size)?;
         crash::point("pool.image_refilled");
-        image.sync()
+        sync(&image)
     }
 
     /// Discards all of the image's data.
-    pub fn empty(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
-        let image = self.image(id, entry)?;
+    pub(super) fn erase_image(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
+        let image = self.open_for_writing(id, entry)?;
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        fallocate(&image.file, flags, 0, entry.size).doing("erase the image")?;
+        fallocate(&image, flags, 0, entry.size).doing("erase the image")?;
         crash::point("pool.image_emptied");
-        image.sync()?;
-        self.keep_allocated(id, entry)
+        sync(&image)?;
+        self.fill_holes(id, entry)
     }
 }
 
-fn growth(entry: &Entry, size: u64) -> SpaceNeeded {
+fn space_to_grow(entry: &Entry, size: u64) -> SpaceNeeded {
     let added = size.saturating_sub(entry.size);
-    SpaceNeeded {
-        provisioned: added,
-        written: if entry.record.preallocated { added } else { 0 },
-        entries: 0,
-    }
+    let written = if entry.record.preallocated { added } else { 0 };
+    SpaceNeeded { provisioned: added, written, entries: 0 }
 }

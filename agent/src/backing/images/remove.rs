@@ -8,15 +8,34 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use super::image::is_only_link;
-use super::{Pool, btrfs};
-use crate::crash;
+use super::{ImagePool, btrfs};
+use crate::backing::Error;
 use crate::id::VolumeId;
-use crate::store::unix_seconds;
+use crate::store::{self, Durability, unix_seconds};
 use crate::sys::{self, Doing, Failure, if_exists};
+use crate::{crash, lock};
 
 const OWN_FILES: [&str; 4] = ["image", btrfs::NEW_IMAGE, "record.json", "record.draft"];
 
-impl Pool {
+impl ImagePool {
+    /// Returns whether there was anything to delete.
+    pub(super) fn remove(&self, id: &VolumeId) -> Result<bool, Error> {
+        let exists = self.reload_entry(id)?.is_some();
+        let folder = self.folder(id);
+        if exists {
+            self.discard_draft(id)?;
+            fs::rename(&folder, self.draft_folder(id))
+                .doing(format_args!("remove {}", folder.display()))?;
+            lock(&self.index).entries.remove(id);
+            crash::point("pool.delete_renamed");
+            store::sync_parent(&folder, Durability::Durable)?;
+        }
+        // An earlier call may have got no further than the rename.
+        store::ensure_durable(&folder)?;
+        self.discard_draft(id)?;
+        Ok(exists)
+    }
+
     pub(super) fn discard_draft(&self, id: &VolumeId) -> Result<(), Failure> {
         let folder = self.draft_folder(id);
         let discard = || match if_exists(fs::symlink_metadata(&folder))? {
@@ -47,7 +66,7 @@ impl Pool {
         match fs::remove_dir(folder) {
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {
                 let kept =
-                    self.config.dir.join(format!("kept-{}-{}", id.file_name(), unix_seconds()));
+                    self.settings.dir.join(format!("kept-{}-{}", id.file_name(), unix_seconds()));
                 tracing::warn!(volume_id = %id, "the other files in its folder are kept in {}", kept.display());
                 fs::rename(folder, kept)
             }

@@ -1,40 +1,43 @@
 //! Keeps the agent off an image that someone else is writing to, as during a repair or a restore.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::ErrorKind;
 
+use super::ImagePool;
+use super::error::ImageError;
 use super::loops::{is_on, is_tagged};
-use super::{Error, Image, Pool};
+use crate::backing::Error;
 use crate::device::loops;
 use crate::id::VolumeId;
 use crate::lock;
 use crate::sys::{self, Doing, open_files};
 
-impl Pool {
+impl ImagePool {
     /// Fails if anything but the volume's own loop device has the image open for writing. The
     /// caller must not have it open for writing itself.
-    pub fn check_no_other_writer(&self, id: &VolumeId) -> Result<(), Error> {
+    pub(super) fn check_only_our_loop_writes(&self, id: &VolumeId) -> Result<(), Error> {
         let own = lock(&self.attached_files).get(id).cloned();
         if own.is_some_and(|file| sys::fs::is_sole_opener(&file)) {
             return Ok(());
         }
         let Some(image) = self.open_if_present(id)? else { return Ok(()) };
-        let has_writer = || sys::fs::has_writer(&image.file);
+        let has_writer = || sys::fs::has_writer(&image);
         if matches!(has_writer(), Ok(false)) {
             return Ok(());
         }
 
         // The kernel counts writers without naming them, and our own loop device is one.
         let path = self.image_path(id);
-        let in_use = |by: String| Error::OpenForWriting { path: path.clone(), by };
-        let file = image.file.metadata().doing(format_args!("examine {}", path.display()))?;
+        let in_use =
+            |by: String| Error::from(ImageError::OpenForWriting { path: path.clone(), by });
+        let file = image.metadata().doing(format_args!("examine {}", path.display()))?;
         if let Some(process) = open_files::find_writer(&file) {
             return Err(in_use(process));
         }
-        if self.has_own_loop_alone(id, &image)? {
+        if self.is_attached_only_to_our_loop(id, &image)? {
             return Ok(());
         }
-        // A loop device that was just detached lets go a moment later.
+        // A loop device that was just detached closes the image a moment later.
         let gone = sys::while_busy(|| match has_writer() {
             Ok(true) => Err(ErrorKind::ResourceBusy.into()),
             _ => Ok(()),
@@ -43,7 +46,7 @@ impl Pool {
     }
 
     /// Whether the volume's loop device is on the image. Fails if someone else's can write to it.
-    fn has_own_loop_alone(&self, id: &VolumeId, image: &Image) -> Result<bool, Error> {
+    fn is_attached_only_to_our_loop(&self, id: &VolumeId, image: &File) -> Result<bool, Error> {
         let (path, mut has_own) = (self.image_path(id), false);
         let real = fs::canonicalize(&path).unwrap_or_else(|_| path.clone());
         // Opening a stuck device can block, so only those that name the image are looked at.
@@ -55,7 +58,9 @@ impl Pool {
             match loops::open_first([node], |status| is_on(status, image))? {
                 Some((_, status)) if is_tagged(&status) => has_own = true,
                 Some((device, _)) if !device.node.is_read_only() => {
-                    return Err(Error::AttachedByOthers { device: device.node, image: path });
+                    return Err(
+                        ImageError::AttachedByOthers { device: device.node, image: path }.into()
+                    );
                 }
                 _ => {}
             }

@@ -1,4 +1,4 @@
-//! What `record.json` holds, for a volume and a snapshot alike.
+//! What a pool records about each of its volumes and snapshots.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,18 +6,29 @@ use crate::filesystem::{Filesystem, History};
 use crate::id::VolumeId;
 use crate::store;
 
+/// A volume's or snapshot's record, with the sizes that its storage has now.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub record: Record,
+    /// Zero if its data is missing.
+    pub size: u64,
+    /// The space that it takes in the pool.
+    pub allocated: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub name: String,
     pub created_unix_seconds: u64,
-    /// At creation. Growth changes only the image's length, which takes one atomic step.
+    /// The size at creation. Growth changes only the storage, so that it takes one atomic step.
     pub size_bytes: u64,
-    /// Never changes, and is inherited: a filesystem or partition table inside depends on it.
+    /// Never changes, and copies inherit it: a filesystem or partition table inside depends on it.
     pub sector_size: u32,
     pub preallocated: bool,
     pub purpose: Purpose,
     /// The snapshot or volume that it is a copy of, which may be gone.
     pub source: Option<VolumeId>,
+    /// The PersistentVolumeClaim that it was created for.
     pub claim: Option<ObjectName>,
     pub history: History,
     /// A size that was refused while the volume was published.
@@ -51,3 +62,7 @@ pub struct ObjectName {
     pub namespace: String,
     pub name: String,
 }
+
+#[cfg(test)]
+#[path = "record_tests.rs"]
+mod tests;

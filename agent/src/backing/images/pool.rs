@@ -1,0 +1,105 @@
+//! The image pool as a [`Pool`].
+
+use std::path::PathBuf;
+
+use super::{ImagePool, checks};
+use crate::backing::{Backing, Draft, Entry, Error, Features, Pool, Record, Source, Space};
+use crate::check::Check;
+use crate::device::{BlockDevice, DeviceNode};
+use crate::id::VolumeId;
+use crate::sys::Failure;
+use crate::{lock, store};
+
+impl Pool for ImagePool {
+    fn location(&self) -> String {
+        self.settings.dir.display().to_string()
+    }
+
+    fn check_present(&self) -> Result<(), Error> {
+        self.check_identity().map_err(|cause| self.unavailable(&cause))
+    }
+
+    fn accept_replacement(&self, dry_run: bool) -> Result<Vec<String>, Error> {
+        self.replace_identity(dry_run)
+    }
+
+    fn maintain(&self) -> Result<(), Error> {
+        self.restore_headroom()
+    }
+
+    fn space(&self) -> Result<Space, Error> {
+        self.check_present()?;
+        Ok(self.space_with_totals()?)
+    }
+
+    fn space_without_totals(&self) -> Result<Space, Failure> {
+        self.filesystem_space()
+    }
+
+    fn features(&self) -> Result<Features, Error> {
+        if let Some(features) = *lock(&self.features) {
+            return Ok(features);
+        }
+        let features = self.probe_features()?;
+        Ok(*lock(&self.features).insert(features))
+    }
+
+    fn prerequisite_checks(&self) -> Vec<Check> {
+        vec![checks::loop_control()]
+    }
+
+    fn checks(&self, mount_roots: &[PathBuf]) -> Result<Vec<Check>, Error> {
+        checks::all(self, mount_roots)
+    }
+
+    fn ids(&self) -> Vec<VolumeId> {
+        lock(&self.index).entries.keys().cloned().collect()
+    }
+
+    fn entry(&self, id: &VolumeId) -> Result<Option<Entry>, Error> {
+        self.reload_entry(id)
+    }
+
+    fn open_source(&self, id: &VolumeId) -> Result<Option<Source>, Error> {
+        let Some(entry) = self.read_entry(id)? else { return Ok(None) };
+        self.check_no_other_writer(id)?;
+        let image = self.open_for_reading(id, &entry);
+        // A delete leaves an open image whole. Reading again finds one that came before the open.
+        match self.read_entry(id)? {
+            Some(again) if again.record == entry.record => {
+                Ok(Some(Source { id: id.clone(), entry, file: image? }))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn source_device(
+        &self,
+        source: &Source,
+        last_seen: Option<&DeviceNode>,
+    ) -> Result<Option<BlockDevice>, Failure> {
+        if source.id.is_snapshot() {
+            return Ok(None);
+        }
+        Ok(self.find_loop(&source.id, Some(&source.file), last_seen)?.map(|(device, _)| device))
+    }
+
+    fn create(
+        &self,
+        id: &VolumeId,
+        record: Record,
+        source: Option<&Source>,
+    ) -> Result<Box<dyn Draft + '_>, Error> {
+        Ok(Box::new(self.begin_draft(id, record, source)?))
+    }
+
+    fn confirm_created(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
+        self.check_image(id, entry)?;
+        // The agent that renamed the folder may have been killed before it synced.
+        Ok(store::sync_parent(&self.folder(id), store::Durability::Durable)?)
+    }
+
+    fn delete(&self, id: &VolumeId) -> Result<bool, Error> {
+        self.remove(id)
+    }
+}

@@ -1,0 +1,118 @@
+//! The record of a staged volume and its publications.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::backing::{HistoryKey, ObjectName};
+use crate::device::{DeviceInstance, DeviceNode, DeviceNumber};
+use crate::filesystem::Filesystem;
+use crate::id::VolumeId;
+use crate::mount::Mounted;
+use crate::store;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Staged {
+    pub id: VolumeId,
+    pub device: DeviceInstance,
+    /// The whole disk: `device` itself, unless that is a partition.
+    pub disk: DeviceNumber,
+    pub partition: u32,
+    /// The staging path.
+    pub path: Option<PathBuf>,
+    /// The agent made the staging folder, and so removes it.
+    pub made_path: bool,
+    /// `None` for raw block.
+    pub filesystem: Option<Filesystem>,
+    /// The mount options. `None` if someone else mounted it.
+    pub options: Option<Vec<String>>,
+    pub read_only: bool,
+    /// See [`HistoryKey::file`].
+    #[serde(rename = "mark")]
+    pub history_file: Option<String>,
+    /// An offline resize waits for the next publish that has no other target.
+    pub growth_due: bool,
+    /// The device's counters at the stage. A loop device keeps those of its earlier users.
+    pub counters_before: Vec<u64>,
+    /// By target path.
+    pub publications: BTreeMap<PathBuf, Publication>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Publication {
+    pub read_only: bool,
+    /// No other target may have the volume meanwhile.
+    pub exclusive: bool,
+    /// The mount options. `None` if someone else mounted it.
+    pub options: Option<Vec<String>>,
+    pub pod: Option<ObjectName>,
+    /// The read-only view, at a read-only raw block target.
+    pub view: Option<DeviceNumber>,
+}
+
+impl store::Format for Staged {
+    const VERSION: u32 = 1;
+}
+
+impl Staged {
+    /// A record of a writable raw block volume with no staging path. The caller fills in the rest.
+    pub fn new(id: &VolumeId, node: &DeviceNode) -> Self {
+        Self {
+            id: id.clone(),
+            device: node.instance(),
+            disk: node.whole().number,
+            partition: node.partition_number(),
+            path: None,
+            made_path: false,
+            filesystem: None,
+            options: None,
+            read_only: false,
+            history_file: None,
+            growth_due: false,
+            counters_before: node.counters().unwrap_or_default(),
+            publications: BTreeMap::new(),
+        }
+    }
+
+    /// The device, unless it has gone.
+    pub fn node(&self) -> Option<DeviceNode> {
+        self.device.node().filter(|node| node.size() > 0)
+    }
+
+    pub fn device_path(&self) -> PathBuf {
+        self.device.last_seen().path()
+    }
+
+    /// Its device and one of its paths, for a message.
+    pub fn describe_location(&self) -> String {
+        let path = self.publications.keys().next().or(self.path.as_ref());
+        let path = path.map(|path| format!(" at {}", path.display())).unwrap_or_default();
+        format!("{}{path}", self.device.last_seen())
+    }
+
+    /// Whether `path` is its staging path or one of its targets.
+    pub fn is_at(&self, path: &Path) -> bool {
+        self.path.as_deref() == Some(path) || self.publications.contains_key(path)
+    }
+
+    pub fn history_key(&self) -> HistoryKey<'_> {
+        HistoryKey { id: &self.id, file: self.history_file.as_deref() }
+    }
+
+    /// Whether the record says that `mounted` is what should be at `path`.
+    pub fn matches_mount(&self, path: &Path, mounted: Mounted) -> bool {
+        let view = self.publications.get(path).and_then(|publication| publication.view);
+        self.is_at(path)
+            && match mounted {
+                Mounted::Filesystem(number) => {
+                    self.filesystem.is_some() && number == self.device.number
+                }
+                Mounted::Device(number) => {
+                    self.filesystem.is_none() && number == view.unwrap_or(self.device.number)
+                }
+                Mounted::RemovedDevice => self.filesystem.is_none(),
+                Mounted::Foreign => false,
+            }
+    }
+}
