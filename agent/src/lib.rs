@@ -17,6 +17,8 @@ mod ops;
 #[cfg(test)]
 mod property;
 mod store;
+#[cfg(test)]
+mod structure_tests;
 mod sys;
 mod threads;
 mod tool;

@@ -127,13 +127,13 @@ fn kind(kind: Option<Kind>) -> i32 {
     kind.into()
 }
 
+/// The API's value for a filesystem is named after it.
+pub fn filesystem(filesystem: Filesystem) -> Option<api::Filesystem> {
+    api::Filesystem::from_str_name(&format!("FILESYSTEM_{}", filesystem.name().to_uppercase()))
+}
+
 fn access(purpose: Purpose) -> api::Access {
-    let filesystem = match purpose.filesystem() {
-        None => api::Filesystem::Unspecified,
-        Some(Filesystem::Ext4) => api::Filesystem::Ext4,
-        Some(Filesystem::Ext3) => api::Filesystem::Ext3,
-        Some(Filesystem::Xfs) => api::Filesystem::Xfs,
-    };
+    let filesystem = purpose.filesystem().and_then(filesystem).unwrap_or_default();
     let r#type = match purpose {
         Purpose::Block => api::access::Type::Block(api::BlockAccess {}),
         Purpose::Filesystem(_) => api::access::Type::Filesystem(api::FilesystemAccess {
@@ -197,4 +197,16 @@ fn problem(problem: &Problem) -> api::Problem {
 
 fn object_name(ObjectName { namespace, name }: ObjectName) -> api::ObjectName {
     api::ObjectName { namespace, name }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_filesystem_has_a_value_in_the_api() {
+        for &supported in Filesystem::ALL {
+            assert!(filesystem(supported).is_some(), "agent.proto lacks {supported}");
+        }
+    }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use blockagent_proto::v1 as api;
 use tonic::Status;
 
-use super::status;
+use super::{reply, status};
 use crate::backing::{self, ObjectName, Purpose, SizeRange};
 use crate::filesystem::{Filesystem, FormatOptions};
 use crate::id::{Kind, VolumeId};
@@ -180,13 +180,14 @@ pub fn page(
 }
 
 fn filesystem(access: &api::FilesystemAccess) -> Result<Option<Filesystem>, Status> {
-    match api::Filesystem::try_from(access.filesystem) {
-        Ok(api::Filesystem::Unspecified) => Ok(None),
-        Ok(api::Filesystem::Ext4) => Ok(Some(Filesystem::Ext4)),
-        Ok(api::Filesystem::Ext3) => Ok(Some(Filesystem::Ext3)),
-        Ok(api::Filesystem::Xfs) => Ok(Some(Filesystem::Xfs)),
-        Err(_) => Err(invalid("access.filesystem", "is unknown. Use ext4, ext3 or XFS")),
+    let wanted = api::Filesystem::try_from(access.filesystem).ok();
+    if wanted == Some(api::Filesystem::Unspecified) {
+        return Ok(None);
     }
+    let found =
+        Filesystem::ALL.iter().find(|&&it| wanted.is_some() && reply::filesystem(it) == wanted);
+    let unknown = || format!("is unknown. Use {}", Filesystem::list_names("or"));
+    found.map(|&it| Some(it)).ok_or_else(|| invalid("access.filesystem", unknown()))
 }
 
 fn mount_options(access: &api::FilesystemAccess) -> Result<MountOptions, Status> {

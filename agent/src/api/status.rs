@@ -87,7 +87,7 @@ fn filesystem_code(error: &filesystem::Error) -> Code {
         | NeitherOnlineNorOffline(..)
         | AtLimit(_)
         | UnfitToGrow { .. }
-        | TooFullToGrow(_)
+        | TooFullToGrow { .. }
         | DidNotGrow(..) => Code::FailedPrecondition,
         TooSmall { .. } => Code::OutOfRange,
         BadOption(..) => Code::InvalidArgument,

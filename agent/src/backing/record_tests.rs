@@ -15,7 +15,7 @@ prop_compose! {
         (name, namespace) in any::<(String, String)>(),
         (created_unix_seconds, size_bytes, sector_size) in any::<(u64, u64, u32)>(),
         (preallocated, used, needs_check, uuid) in any::<(bool, bool, bool, u128)>(),
-        filesystem in option::of(option::of(select(&Filesystem::ALL[..]))),
+        filesystem in option::of(option::of(select(Filesystem::ALL))),
         (source, pending_size_bytes) in any::<(Option<String>, Option<u64>)>(),
     ) -> Record {
         let intent = |filesystem| Intent { filesystem, uuid: Uuid::from_u128(uuid) };

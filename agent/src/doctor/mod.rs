@@ -37,12 +37,12 @@ impl Doctor {
         if run_tools {
             static TRYING: Mutex<()> = Mutex::new(());
             let _one_at_a_time = lock(&TRYING);
-            volumes.tools.programs.try_all();
+            volumes.tools.programs.try_all(&Filesystem::all_tools());
         }
         let mut checks = vec![kernel(), system_calls()];
         checks.extend(capabilities());
-        checks.extend(Filesystem::ALL.map(driver));
-        checks.extend(Tool::ALL.into_iter().filter_map(|it| tool(volumes, it)));
+        checks.extend(Filesystem::ALL.iter().copied().map(driver));
+        checks.extend(Filesystem::all_tools().into_iter().filter_map(|it| tool(volumes, it)));
         checks.extend([
             uevents(volumes),
             latency_tracing(volumes),

@@ -15,22 +15,22 @@ const MAX_ROUNDS: usize = 1024;
 /// Zeroes every block that the verdict looks at.
 pub fn erase(device: &BlockDevice) -> Result<(), Failure> {
     let erase = || {
-        let raw = DirectFile::writer(&device.file)?;
+        let direct = DirectFile::writer(&device.file)?;
         // Old writes in the page cache must not land on top of the zeros.
-        raw.flush()?;
-        for (offset, len) in scan::samples(raw.size) {
-            raw.zero(offset, len)?;
+        direct.flush()?;
+        for (offset, len) in scan::samples(direct.size) {
+            direct.zero(offset, len)?;
             crash::point("wipe.zeroing");
         }
-        raw.zero(marker::offset(raw.size), BLOCK)?;
+        direct.zero(marker::offset(direct.size), BLOCK)?;
         crash::point("wipe.marker_zeroed");
         for _ in 0..MAX_ROUNDS {
-            let signatures = signature::find(&device.file, &raw)?;
+            let signatures = signature::find(&device.file, &direct)?;
             if signatures.is_empty() {
-                return raw.flush();
+                return direct.flush();
             }
             for offset in signatures.iter().filter_map(|signature| signature.offset) {
-                raw.zero(block_of(offset), BLOCK)?;
+                direct.zero(block_of(offset), BLOCK)?;
             }
         }
         Err(io::Error::other("a signature remains. wipefs --no-act shows it"))

@@ -3,16 +3,13 @@
 use std::fs::File;
 use std::io;
 
-use uuid::Uuid;
-
 use super::direct_file::DirectFile;
-use super::refusal::Refusal;
-use super::scan::Scan;
+use super::scan::{Backup, Scan};
 use super::signature::{self, Signature};
-use super::{Error, History, Intent, ext, marker, xfs};
+use super::{Error, Filesystem, History, Intent, Superblock, marker};
 use crate::device::BlockDevice;
 
-/// It exists only if every read succeeded.
+/// What a device holds. There is none unless every read succeeded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Evidence {
     pub(super) signatures: Vec<Signature>,
@@ -24,39 +21,22 @@ pub struct Evidence {
 pub enum Contents {
     /// An image with no data extents.
     Holes,
-    /// A whole primary superblock.
+    /// A primary superblock that mkfs has finished, and whose checksum holds.
     Finished(Superblock),
-    /// `unfinished_xfs` is the UUID in a primary that mkfs.xfs has yet to complete.
-    Other { unfinished_xfs: Option<Uuid>, scan: Scan },
+    /// `unfinished` is a primary superblock that is still marked as in progress.
+    Other { unfinished: Option<Superblock>, scan: Scan },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Superblock {
-    Ext(ext::Superblock),
-    Xfs(xfs::Superblock),
-}
-
-impl Superblock {
-    /// The primary, if its checksum holds.
-    pub(super) fn read(raw: &DirectFile) -> io::Result<Option<Self>> {
-        // An XFS sector can be as large as this.
-        let head = raw.read(0, 32 << 10)?;
-        let xfs = xfs::Superblock::parse(&head).filter(|it| it.checksum_ok);
-        let ext = head.get(ext::SUPERBLOCK_AT..).and_then(ext::Superblock::parse);
-        Ok(xfs.map(Self::Xfs).or(ext.filter(|it| it.checksum_ok).map(Self::Ext)))
-    }
-
-    pub fn has_errors(&self) -> bool {
-        matches!(self, Self::Ext(superblock) if superblock.has_errors)
-    }
-
-    /// Only for ext, whose journal e2fsck would otherwise replay.
-    pub fn needs_replay(&self) -> bool {
-        matches!(self, Self::Ext(superblock) if superblock.needs_replay)
-    }
+/// The primary superblock of any supported filesystem, if its checksum holds.
+pub(super) fn read_primary(device: &DirectFile) -> io::Result<Option<Superblock>> {
+    // A superblock's checksum may cover a sector as large as this.
+    let head = device.read(0, 32 << 10)?;
+    // Should there be two, it hardly matters which is taken: the verdict refuses two signatures.
+    Ok(Filesystem::ALL.iter().rev().find_map(|it| it.0.parse_primary(&head)))
 }
 
 impl Evidence {
+    /// The evidence for an image that has no data at all.
     pub fn of_holes() -> Self {
         Self { signatures: Vec::new(), marker: None, contents: Contents::Holes }
     }
@@ -69,30 +49,27 @@ impl Evidence {
 
     /// Only reads. `recorded` is the format that the volume's record says was begun.
     pub fn gather(device: &File, recorded: Option<Intent>) -> io::Result<Self> {
-        let raw = DirectFile::reader(device)?;
-        let primary = Superblock::read(&raw)?;
-        let signatures = signature::find(device, &raw)?;
-        let marker = marker::read(&raw)?;
-        let unfinished_xfs = match primary {
-            Some(Superblock::Xfs(superblock)) if superblock.in_progress => Some(superblock.uuid),
-            Some(whole) => {
-                return Ok(Self { signatures, marker, contents: Contents::Finished(whole) });
-            }
-            None => None,
-        };
-        let intent = recorded.or(marker);
-        let mut scan = Scan::take(&raw, marker.map(|_| marker::offset(raw.size)), intent)?;
-        if intent.is_some_and(|intent| intent.filesystem.is_ext()) {
-            scan.read_journal(&raw)?;
+        let direct = DirectFile::reader(device)?;
+        let primary = read_primary(&direct)?;
+        let signatures = signature::find(device, &direct)?;
+        let marker = marker::read(&direct)?;
+        if let Some(finished) = primary.filter(|it| !it.in_progress) {
+            return Ok(Self { signatures, marker, contents: Contents::Finished(finished) });
         }
-        Ok(Self { signatures, marker, contents: Contents::Other { unfinished_xfs, scan } })
+        let intent = recorded.or(marker);
+        let mut scan = Scan::read(&direct, marker.map(|_| marker::offset(direct.size)), intent)?;
+        if let Some(Intent { filesystem, .. }) = intent {
+            scan.journal =
+                filesystem.0.read_journal(&direct, scan.backups.first().map(|it| it.offset))?;
+        }
+        Ok(Self { signatures, marker, contents: Contents::Other { unfinished: primary, scan } })
     }
 
     pub fn has_marker(&self) -> bool {
         self.marker.is_some()
     }
 
-    /// What is there, a phrase each.
+    /// What the device holds, a phrase for each finding.
     pub fn describe(&self) -> Vec<String> {
         let mut found: Vec<_> = self.signatures.iter().map(Signature::to_string).collect();
         found.extend(
@@ -100,8 +77,7 @@ impl Evidence {
         );
         match &self.contents {
             Contents::Other { scan, .. } => {
-                let backup = scan.backups.first();
-                found.extend(backup.map(|(offset, backup)| Refusal::name_backup(*offset, backup)));
+                found.extend(scan.backups.first().map(Backup::to_string));
                 found.extend(scan.data.first().map(|offset| format!("data at byte {offset}")));
                 found.extend(scan.noise.map(|offset| format!("random bytes at byte {offset}")));
             }

@@ -5,76 +5,76 @@ use std::io;
 use uuid::Uuid;
 
 use super::direct_file::DirectFile;
-use super::evidence::{Evidence, Superblock};
+use super::driver::MkfsRequest;
 use super::{
-    Error, Filesystem, FormatOptions, Intent, Policy, ProvenEmpty, UnmountedDevice, Verdict,
+    Error, Evidence, FormatOptions, Intent, Policy, ProvenEmpty, UnmountedDevice, Verdict,
 };
-use super::{ext, marker, verdict, xfs};
+use super::{marker, verdict};
 use crate::crash;
+use crate::sys::Doing;
 use crate::sys::direct::BLOCK;
-use crate::sys::{Doing, Failure};
-use crate::tool::Tool;
+use crate::tool::Program;
 
 impl UnmountedDevice<'_> {
-    /// `announce` must make the intent durable. It is called just before mkfs starts.
+    /// `record_intent` must make the intent durable. It is called just before mkfs starts.
     pub fn format<E: From<Error>>(
         &self,
         proof: ProvenEmpty,
-        filesystem: Filesystem,
         options: &FormatOptions,
-        announce: impl FnOnce(Intent) -> Result<(), E>,
-    ) -> Result<Superblock, E> {
-        let node = &self.device.node;
-        options.check(filesystem)?;
-        filesystem.check_size(node.size())?;
-        let program = self.program(match filesystem {
-            Filesystem::Ext4 => Tool::MkfsExt4,
-            Filesystem::Ext3 => Tool::MkfsExt3,
-            Filesystem::Xfs => Tool::MkfsXfs,
-        })?;
-        let intent = Intent { filesystem, uuid: Uuid::new_v4() };
-        let args = match filesystem {
-            Filesystem::Xfs => xfs::mkfs_arguments(intent.uuid, options, program.version),
-            _ => ext::mkfs_arguments(intent, options, proof.is_zeroed()),
-        };
-
-        self.claim(program.tool)?;
-        // The new intent will not excuse what the last one left.
-        self.scrub(proof.debris())
-            .doing(format_args!("clear an unfinished format from {node}"))
-            .map_err(Error::from)?;
-        announce(intent)?;
-        let exit = self.run(&program, args, None).inspect_err(|_| self.withdraw_marker())?;
-        crash::point("format.ran");
-        let made = if exit.code == 0 { self.finished(intent).map_err(Error::from)? } else { None };
-        made.ok_or_else(|| {
-            self.withdraw_marker();
-            self.failed(program.tool, exit).into()
-        })
+        record_intent: impl FnOnce(Intent) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mkfs = self.prepare_to_format(&proof, options)?;
+        let uuid = Uuid::new_v4();
+        record_intent(Intent { filesystem: self.filesystem, uuid })?;
+        let request =
+            MkfsRequest { uuid, options, version: mkfs.version, is_zeroed: proof.is_zeroed() };
+        Ok(self.run_mkfs(&mkfs, request)?)
     }
 
-    fn scrub(&self, blocks: &[u64]) -> io::Result<()> {
+    fn prepare_to_format(
+        &self,
+        proof: &ProvenEmpty,
+        options: &FormatOptions,
+    ) -> Result<Program, Error> {
+        let node = &self.device.node;
+        options.check(self.filesystem)?;
+        self.filesystem.check_size(node.size())?;
+        let mkfs = self.program(self.filesystem.0.mkfs())?;
+        self.check_not_busy(mkfs.tool)?;
+        // An intent covers only its own mkfs, so the last one's debris must go first.
+        self.zero_debris(proof.debris())
+            .doing(format_args!("clear an unfinished format from {node}"))?;
+        Ok(mkfs)
+    }
+
+    fn run_mkfs(&self, mkfs: &Program, request: MkfsRequest<'_>) -> Result<(), Error> {
+        let arguments = self.filesystem.0.mkfs_arguments(request);
+        let exit = self.run(mkfs, arguments, None).inspect_err(|_| self.erase_unneeded_marker())?;
+        crash::point("format.ran");
+        let made = if exit.code == 0 { self.read_superblock()? } else { None };
+        if made.is_some_and(|it| it.uuid == request.uuid && !it.in_progress) {
+            return Ok(());
+        }
+        self.erase_unneeded_marker();
+        Err(self.tool_failed(mkfs.tool, exit))
+    }
+
+    /// Zeroes the blocks in order. The last is zeroed only once the others are durable.
+    fn zero_debris(&self, blocks: &[u64]) -> io::Result<()> {
         let Some((last, others)) = blocks.split_last() else { return Ok(()) };
-        let raw = DirectFile::writer(&self.device.file)?;
+        let direct = DirectFile::writer(&self.device.file)?;
         for &offset in others {
-            raw.zero(offset, BLOCK)?;
+            direct.zero(offset, BLOCK)?;
             crash::point("format.scrubbing");
         }
-        raw.flush()?;
-        raw.zero(*last, BLOCK)?;
+        direct.flush()?;
+        direct.zero(*last, BLOCK)?;
         crash::point("format.scrubbed");
-        raw.flush()
+        direct.flush()
     }
 
-    fn finished(&self, intent: Intent) -> Result<Option<Superblock>, Failure> {
-        Ok(self.read_back()?.filter(|superblock| match superblock {
-            Superblock::Ext(it) => it.uuid == intent.uuid,
-            Superblock::Xfs(it) => it.uuid == intent.uuid && !it.in_progress,
-        }))
-    }
-
-    /// Takes the marker back if mkfs failed before it left anything for the marker to excuse.
-    fn withdraw_marker(&self) {
+    /// Erases the marker if mkfs failed before it left any debris.
+    fn erase_unneeded_marker(&self) {
         let policy = Policy { noise_is_blank: true, ..Policy::default() };
         let is_blank = Evidence::gather(&self.device.file, None).is_ok_and(|evidence| {
             matches!(verdict(&Evidence { marker: None, ..evidence }, policy), Verdict::Format(_))

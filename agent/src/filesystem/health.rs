@@ -6,15 +6,14 @@ use rustix::io::Errno;
 use super::Filesystem;
 use crate::device::DeviceInstance;
 use crate::mount::OpenMount;
-use crate::sys::read_attribute;
 
-/// An attribute that no filesystem has.
-const ABSENT: &str = "user.blockagent";
+/// An extended attribute that is never set.
+const ABSENT_XATTR: &str = "user.blockagent";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
-    Sound,
-    /// ext4 has recorded this many errors, and carries on.
+    Healthy,
+    /// It has recorded this many errors, and carries on.
     Errors(u64),
     /// It was mounted writable, and no longer is.
     ForcedReadOnly,
@@ -22,33 +21,27 @@ pub enum Condition {
 }
 
 impl Condition {
-    /// `writable` says how `root` was mounted.
+    /// `writable` says how `mount` was mounted.
     pub fn of(
-        root: &OpenMount,
+        mount: &OpenMount,
         filesystem: Filesystem,
         device: &DeviceInstance,
         writable: bool,
     ) -> Self {
         // ext4 answers stat and statfs from memory even after it has shut down, but not this.
-        if fgetxattr(root.dir(), ABSENT, &mut [0u8; 0]) == Err(Errno::IO) {
+        if fgetxattr(mount.dir(), ABSENT_XATTR, &mut [0u8; 0]) == Err(Errno::IO) {
             return Self::ShutDown;
         }
-        let read = |path: String| filesystem.is_ext().then(|| read_attribute(path).ok()).flatten();
-        let errors = read(format!("/sys/fs/ext4/{}/errors_count", device.name));
-        let errors = errors.and_then(|count| count.parse().ok()).unwrap_or(0);
-        // Newer kernels stop writes after an error without marking the filesystem read-only.
-        let is_stopped = || {
-            let options =
-                read(format!("/proc/fs/ext4/{}/options", device.name)).unwrap_or_default();
-            options.lines().any(|option| matches!(option, "emergency_ro" | "abort"))
-        };
-        // Some, such as Debian's 6.1, show it nowhere. Only a write tells, and this one is void.
-        let refuses_writes = || fremovexattr(root.dir(), ABSENT) == Err(Errno::ROFS);
+        let errors = filesystem.0.error_count(device);
+        let is_stopped = || filesystem.0.has_stopped_writes(device);
+        // Some kernels, such as Debian's 6.1, show nowhere that writes have stopped. Only a write
+        // tells, and this one changes nothing.
+        let refuses_writes = || fremovexattr(mount.dir(), ABSENT_XATTR) == Err(Errno::ROFS);
         let is_read_only =
-            || fstatvfs(root.dir()).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::RDONLY));
+            || fstatvfs(mount.dir()).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::RDONLY));
         match errors {
             _ if writable && (is_read_only() || is_stopped()) => Self::ForcedReadOnly,
-            0 => Self::Sound,
+            0 => Self::Healthy,
             _ if writable && refuses_writes() => Self::ForcedReadOnly,
             count => Self::Errors(count),
         }
@@ -65,8 +58,8 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn of(root: &OpenMount) -> Option<Self> {
-        let stat = fstatvfs(root.dir()).ok()?;
+    pub fn of(mount: &OpenMount) -> Option<Self> {
+        let stat = fstatvfs(mount.dir()).ok()?;
         Some(Self {
             total_bytes: stat.f_blocks * stat.f_frsize,
             used_bytes: stat.f_blocks.saturating_sub(stat.f_bfree) * stat.f_frsize,

@@ -8,8 +8,11 @@ use std::process::{self, Command};
 use rustix::fs::{MemfdFlags, memfd_create};
 use uuid::Uuid;
 
+use super::driver::MkfsRequest;
+use super::ext::{EXT3, EXT4};
+use super::verdict;
+use super::xfs::XFS;
 use super::{Evidence, Filesystem, FormatOptions, History, Intent, MIB, Policy, Refusal, Verdict};
-use super::{ext, verdict, xfs};
 
 /// libblkid skips some of its probes on anything that could be a floppy disk.
 const SMALL: u64 = 2 * MIB;
@@ -52,10 +55,9 @@ fn all_but_finished(
     more: &str,
 ) -> (Image, Intent) {
     let (image, intent) = (Image::new(size), Intent { filesystem, uuid: Uuid::new_v4() });
-    let (arguments, primary) = match filesystem {
-        Filesystem::Xfs => (xfs::mkfs_arguments(intent.uuid, options, (5, 10)), 0..512),
-        _ => (ext::mkfs_arguments(intent, options, true), 1024..2048),
-    };
+    let request = MkfsRequest { uuid: intent.uuid, options, version: (5, 10), is_zeroed: true };
+    let arguments = filesystem.0.mkfs_arguments(request);
+    let primary = if filesystem == XFS { 0..512 } else { 1024..2048 };
     // mkfs.xfs takes -q once only.
     let arguments: Vec<_> = arguments.into_iter().filter(|it| it != "-q").collect();
     image.format(format!("mkfs.{filesystem} {} {more}", arguments.join(" ")).trim());
@@ -73,37 +75,36 @@ fn verdict_after(image: &Image, intent: Intent, is_ebs: bool) -> Verdict {
 
 #[test]
 fn every_block_that_our_mkfs_writes_is_recognised_as_its_debris() {
-    use Filesystem::*;
     let plain = FormatOptions::default;
     let blocks = |size| FormatOptions { block_size: Some(size), ..plain() };
     let inodes = |size| FormatOptions { inode_size: Some(size), ..plain() };
     let cases = [
-        (Ext4, 16, plain(), ""),
-        (Ext4, 321, plain(), ""),
-        (Ext4, 10_243, plain(), ""),
-        (Ext4, 300_000, plain(), ""),
-        (Ext4, 2_500, blocks(1024), ""),
-        (Ext4, 2_500, blocks(2048), ""),
-        (Ext4, 700, inodes(128), ""),
-        (Ext4, 700, inodes(1024), ""),
-        (Ext4, 5_000, FormatOptions { bigalloc: true, encryption: true, ..plain() }, ""),
-        (Ext4, 5_000, FormatOptions { inode_count: Some(64), ..plain() }, ""),
+        (EXT4, 16, plain(), ""),
+        (EXT4, 321, plain(), ""),
+        (EXT4, 10_243, plain(), ""),
+        (EXT4, 300_000, plain(), ""),
+        (EXT4, 2_500, blocks(1024), ""),
+        (EXT4, 2_500, blocks(2048), ""),
+        (EXT4, 700, inodes(128), ""),
+        (EXT4, 700, inodes(1024), ""),
+        (EXT4, 5_000, FormatOptions { bigalloc: true, encryption: true, ..plain() }, ""),
+        (EXT4, 5_000, FormatOptions { inode_count: Some(64), ..plain() }, ""),
         // As on a RAID, whose shape mkfs reads from the device.
-        (Ext4, 5_000, plain(), "-E stride=128,stripe_width=512,lazy_journal_init=1"),
-        (Ext4, 300, FormatOptions { inode_count: Some(200_000), ..plain() }, ""),
-        (Ext3, 16, plain(), ""),
-        (Ext3, 40_000, plain(), ""),
-        (Ext3, 4_000, blocks(2048), ""),
-        (Ext3, 3_000, plain(), ""),
-        (Ext3, 700, blocks(1024), ""),
-        (Ext3, 3_000, plain(), "-E stride=128,stripe_width=512,lazy_journal_init=1"),
-        (Xfs, 300, plain(), ""),
-        (Xfs, 70_000, plain(), ""),
-        (Xfs, 400, blocks(1024), ""),
-        (Xfs, 400, inodes(2048), ""),
-        (Xfs, 400, FormatOptions { legacy_xfs: true, ..plain() }, ""),
-        (Xfs, 400, plain(), "-s size=4096"),
-        (Xfs, 5_000, plain(), "-d su=256k,sw=4"),
+        (EXT4, 5_000, plain(), "-E stride=128,stripe_width=512,lazy_journal_init=1"),
+        (EXT4, 300, FormatOptions { inode_count: Some(200_000), ..plain() }, ""),
+        (EXT3, 16, plain(), ""),
+        (EXT3, 40_000, plain(), ""),
+        (EXT3, 4_000, blocks(2048), ""),
+        (EXT3, 3_000, plain(), ""),
+        (EXT3, 700, blocks(1024), ""),
+        (EXT3, 3_000, plain(), "-E stride=128,stripe_width=512,lazy_journal_init=1"),
+        (XFS, 300, plain(), ""),
+        (XFS, 70_000, plain(), ""),
+        (XFS, 400, blocks(1024), ""),
+        (XFS, 400, inodes(2048), ""),
+        (XFS, 400, FormatOptions { legacy_xfs: true, ..plain() }, ""),
+        (XFS, 400, plain(), "-s size=4096"),
+        (XFS, 5_000, plain(), "-d su=256k,sw=4"),
     ];
     for (filesystem, mebibytes, options, more) in cases {
         let (image, intent) = all_but_finished(filesystem, mebibytes * MIB, &options, more);
@@ -120,7 +121,7 @@ fn one_foreign_sector_anywhere_in_an_unfinished_image_is_refused() {
     let counters: Vec<_> = (0..64u64).flat_map(|it| (it << 32 | 7).to_be_bytes()).collect();
     let sectors: [&[u8]; 5] =
         [b"a line of text\n", &[0x42; 400], &counters, &noise(1, 60), &[0xFF, 0].repeat(200)];
-    for filesystem in Filesystem::ALL {
+    for &filesystem in Filesystem::ALL {
         let (image, intent) =
             all_but_finished(filesystem, 320 * MIB, &FormatOptions::default(), "");
         for offset in [0, 4096, 5 * 4096 + 512, MIB, 77 * MIB + 8192, 320 * MIB - 512] {
@@ -150,7 +151,7 @@ fn data_that_resembles_debris_is_refused_in_amounts_that_mkfs_never_writes() {
         vec![0xFF; 256 << 10],
         padded(&noise(1, 6144)),
     ];
-    for filesystem in Filesystem::ALL {
+    for &filesystem in Filesystem::ALL {
         for (index, table) in tables.iter().enumerate() {
             let (image, intent) =
                 all_but_finished(filesystem, 320 * MIB, &FormatOptions::default(), "");

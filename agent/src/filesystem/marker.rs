@@ -29,16 +29,16 @@ pub(super) fn offset(size: u64) -> u64 {
 }
 
 /// `None` unless the marker is there and intact.
-pub(super) fn read(raw: &DirectFile) -> io::Result<Option<Intent>> {
-    let offset = offset(raw.size);
-    Ok(decode(&raw.block(offset)?, offset))
+pub(super) fn read(direct: &DirectFile) -> io::Result<Option<Intent>> {
+    let offset = offset(direct.size);
+    Ok(decode(&direct.block(offset)?, offset))
 }
 
 pub fn write(device: &BlockDevice, intent: Intent) -> Result<(), Failure> {
     let write = || {
-        let raw = DirectFile::writer(&device.file)?;
-        raw.write(offset(raw.size), &encode(intent, offset(raw.size)))?;
-        raw.flush()
+        let direct = DirectFile::writer(&device.file)?;
+        direct.write(offset(direct.size), &encode(intent, offset(direct.size)))?;
+        direct.flush()
     };
     write().doing(format_args!("mark {} as being formatted", device.node))?;
     crash::point("marker.written");
@@ -49,9 +49,9 @@ pub fn write(device: &BlockDevice, intent: Intent) -> Result<(), Failure> {
 pub fn erase(device: &BlockDevice) -> Result<(), Failure> {
     let erase = || {
         if read(&DirectFile::reader(&device.file)?)?.is_some() {
-            let raw = DirectFile::writer(&device.file)?;
-            raw.zero(offset(raw.size), BLOCK)?;
-            raw.flush()?;
+            let direct = DirectFile::writer(&device.file)?;
+            direct.zero(offset(direct.size), BLOCK)?;
+            direct.flush()?;
             crash::point("marker.erased");
         }
         io::Result::Ok(())
@@ -79,10 +79,11 @@ pub(super) fn decode(block: &[u8], offset: u64) -> Option<Intent> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::filesystem::xfs::XFS;
 
     #[test]
     fn a_marker_counts_only_whole_and_in_its_own_place() {
-        let intent = Intent { filesystem: Filesystem::Xfs, uuid: Uuid::from_u128(7) };
+        let intent = Intent { filesystem: XFS, uuid: Uuid::from_u128(7) };
         let mut block = encode(intent, 8192);
         assert_eq!(decode(&block, 8192), Some(intent));
         assert_eq!(decode(&block, 4096), None);

@@ -1,180 +1,164 @@
-//! What is on a device, whether it may be formatted, and formatting, checking and growing it.
+//! What is on a device, whether it may be formatted, and formatting, repairing and growing it.
 //!
 //! ```text
-//! Evidence::gather ──▶ verdict ──▶ Use(Superblock) ──▶ check, grow
-//!                         ├──────▶ Format(ProvenEmpty) ──▶ format
-//!                         └──────▶ Refuse(Refusal)
+//! Evidence ──▶ verdict ──▶ Use ─────────────────┬──▶ plan ──▶ the steps of a stage
+//!                 ├──────▶ Format(ProvenEmpty) ─┘
+//!                 └──────▶ Refuse(Refusal)
 //! ```
+//!
+//! Each filesystem is a file that implements [`Driver`], and an entry in [`Filesystem::ALL`].
 
 mod debris;
 mod direct_file;
+mod driver;
 mod erase;
+mod error;
 mod evidence;
 mod ext;
 mod format;
-mod grow;
 mod health;
 #[cfg(test)]
 mod image_tests;
 pub mod marker;
+mod mounted;
 mod options;
+pub mod plan;
 #[cfg(test)]
 mod property_tests;
 mod refusal;
+#[cfg(test)]
+mod sample_evidence;
 mod scan;
 mod signature;
 mod unmounted;
 mod verdict;
 mod xfs;
 
-use std::path::PathBuf;
-use std::{fmt, io};
+use std::fmt;
+use std::hash::{Hash, Hasher};
 
-use blockagent_proto::size::Size;
-use serde::{Deserialize, Serialize};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use uuid::Uuid;
 
 pub use erase::erase;
-pub use evidence::{Evidence, Superblock};
-pub use grow::{Limit, MountedFilesystem, Obstacle};
+pub use error::Error;
+pub use evidence::Evidence;
 pub use health::{Condition, Usage};
+pub use mounted::MountedFilesystem;
 pub use options::FormatOptions;
-pub use refusal::{FormatBan, Refusal};
+pub use refusal::Refusal;
 pub use unmounted::UnmountedDevice;
 pub use verdict::{Policy, ProvenEmpty, Verdict, verdict};
 
-use crate::device::DeviceNode;
-use crate::sys::Failure;
-use crate::tool::{self, Exit, Tool};
+use self::driver::{Driver, Superblock};
+use self::error::Limit;
+use crate::tool::Tool;
 
 const MIB: u64 = 1 << 20;
 
-/// Kubelet retries for ever, and would mount the volume between two steps of a repair.
-const BEFORE_A_REPAIR: &str = "First stop the workload, so that nothing mounts it meanwhile, and \
-     take a snapshot or a copy. A disk's /dev name can change, so look it up again with blockctl \
-     devices";
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("not {} {device}: {refusal}", refusal.action())]
-    Refused { device: PathBuf, refusal: Box<Refusal> },
-    #[error(
-        "not formatting or mounting {device}: it cannot be read ({cause}), so what it holds is \
-         unknown. Check the disk and the kernel's log, and try again"
-    )]
-    Unreadable { device: PathBuf, cause: io::Error },
-    #[error(
-        "{} is too small for {filesystem}, which needs at least {}. Ask for more, or for another \
-         filesystem", Size(*size), Size(filesystem.minimum_size())
-    )]
-    TooSmall { filesystem: Filesystem, size: u64 },
-    #[error("the format option {0} {1}")]
-    BadOption(&'static str, String),
-    #[error("{device} is in use, so {tool} cannot run on it; try again")]
-    Busy { device: DeviceNode, tool: Tool },
-    #[error("{tool} failed on {device} with status {}: {}", exit.code, exit.output)]
-    ToolFailed { tool: Tool, device: PathBuf, exit: Exit },
-    #[error(
-        "not mounting {device}: its filesystem has errors that e2fsck will not repair unattended \
-         ({}). {BEFORE_A_REPAIR}. Then run e2fsck -f on it by hand", exit.output
-    )]
-    NeedsRepair { device: PathBuf, exit: Exit },
-    #[error(
-        "the filesystem cannot grow while it is mounted: {0}. It grows offline at its next stage, \
-         so stop the workload and start it again"
-    )]
-    NotOnline(Obstacle),
-    #[error(
-        "the filesystem cannot grow while it is mounted: {0}. Nor can it grow offline, as {1}. \
-         Lower the claim's request, or remove the first cause"
-    )]
-    NeitherOnlineNorOffline(Obstacle, &'static str),
-    #[error(
-        "the filesystem cannot grow beyond {}, as {}. Lower the claim's request, or copy the data \
-         to a new volume", Size(.0.bytes), .0.cause
-    )]
-    AtLimit(Limit),
-    #[error(
-        "the filesystem was not grown, as e2fsck finds errors in it ({}). {BEFORE_A_REPAIR}. Then \
-         run e2fsck -f on {device}", exit.output
-    )]
-    UnfitToGrow { device: PathBuf, exit: Exit },
-    #[error(
-        "the filesystem is too full for resize2fs to move its tables safely. Free {} in it, and it \
-         grows at its next stage", Size(*.0)
-    )]
-    TooFullToGrow(u64),
-    #[error("the filesystem on {0} did not grow: {1}")]
-    DidNotGrow(DeviceNode, String),
-    #[error(transparent)]
-    Tool(#[from] tool::Error),
-    #[error(transparent)]
-    System(#[from] Failure),
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Filesystem {
-    #[default]
-    Ext4,
-    Ext3,
-    Xfs,
-}
+/// One of the supported filesystems. It is compared, shown and stored by its name.
+#[derive(Clone, Copy)]
+pub struct Filesystem(&'static dyn Driver);
 
 impl Filesystem {
-    pub const ALL: [Self; 3] = [Self::Ext4, Self::Ext3, Self::Xfs];
+    /// The first is the default.
+    pub const ALL: &[Self] = &[ext::EXT4, ext::EXT3, xfs::XFS];
 
     /// As the kernel and libblkid call it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Ext4 => "ext4",
-            Self::Ext3 => "ext3",
-            Self::Xfs => "xfs",
-        }
+        self.0.name()
     }
 
     pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|filesystem| filesystem.name() == name)
+        Self::ALL.iter().copied().find(|filesystem| filesystem.name() == name)
     }
 
-    pub fn is_ext(self) -> bool {
-        self != Self::Xfs
+    /// All their names for a message, with `conjunction` before the last.
+    pub fn list_names(conjunction: &str) -> String {
+        let mut names: Vec<_> = Self::ALL.iter().map(|it| it.0.display_name()).collect();
+        let last = names.pop().unwrap_or_default();
+        format!("{} {conjunction} {last}", names.join(", "))
     }
 
-    /// The built-in list of mount options.
-    pub fn allowed_options(self) -> &'static [&'static str] {
-        if self.is_ext() { ext::MOUNT_OPTIONS } else { xfs::MOUNT_OPTIONS }
+    /// Every program that any filesystem needs, each once.
+    pub fn all_tools() -> Vec<Tool> {
+        let mut tools: Vec<_> = Self::ALL.iter().map(|it| it.0.mkfs()).collect();
+        for tool in Self::ALL.iter().flat_map(|it| it.0.offline_tools()) {
+            if !tools.contains(tool) {
+                tools.push(*tool);
+            }
+        }
+        tools
+    }
+
+    /// The mount options that a caller may give, besides those that the config adds.
+    pub fn allowed_mount_options(self) -> &'static [&'static str] {
+        self.0.allowed_mount_options()
     }
 
     /// The options that the agent adds to every mount.
-    pub fn own_options(self, preallocated: bool) -> &'static [&'static str] {
-        match self {
-            // A clone has its origin's UUID.
-            Self::Xfs => &["nouuid"],
-            // The superblock could otherwise ask for a panic. And on a loop device, zeroing the inode
-            // tables punches holes in the image.
-            _ if preallocated => &["errors=remount-ro", "noinit_itable"],
-            _ => &["errors=remount-ro"],
-        }
+    pub fn own_mount_options(self, is_preallocated: bool) -> &'static [&'static str] {
+        self.0.own_mount_options(is_preallocated)
     }
 
+    /// `None` if the agent never repairs it.
+    pub fn fsck(self) -> Option<Tool> {
+        self.0.offline_tools().first().copied()
+    }
+
+    /// Fails if a device of `size` bytes is too small to be formatted with it.
     pub fn check_size(self, size: u64) -> Result<(), Error> {
-        if size < self.minimum_size() {
-            Err(Error::TooSmall { filesystem: self, size })
-        } else {
-            Ok(())
+        match size < self.0.minimum_size() {
+            true => Err(Error::TooSmall { filesystem: self, size }),
+            false => Ok(()),
         }
     }
+}
 
-    fn minimum_size(self) -> u64 {
-        // Below 8 MiB mke2fs silently leaves out the journal.
-        if self.is_ext() { 16 * MIB } else { 300 * MIB }
+impl Default for Filesystem {
+    fn default() -> Self {
+        Self::ALL[0]
+    }
+}
+
+impl PartialEq for Filesystem {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
+    }
+}
+
+impl Eq for Filesystem {}
+
+impl Hash for Filesystem {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name().hash(state);
     }
 }
 
 impl fmt::Display for Filesystem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
+    }
+}
+
+impl fmt::Debug for Filesystem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl Serialize for Filesystem {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
+impl<'de> Deserialize<'de> for Filesystem {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        let unknown = || format!("unknown filesystem {name:?}, expected one of {:?}", Self::ALL);
+        Self::named(&name).ok_or_else(|| D::Error::custom(unknown()))
     }
 }
 
@@ -188,11 +172,11 @@ pub struct Intent {
 /// What a node durably remembers of a volume's contents.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
-    /// It has been mounted, or published raw and writable, so it is never formatted.
+    /// The used flag: it has been mounted, or published raw and writable, so it is never formatted.
     pub used: bool,
-    /// An offline growth began and has not been seen to end well.
+    /// An offline growth began and fsck has not passed since.
     pub needs_check: bool,
-    /// Pool volumes only. A disk carries this in its marker, where any node can find it.
+    /// The format that was begun. A disk has this in its marker instead, where any node finds it.
     pub formatting: Option<Intent>,
     /// The size of the device when a growth failed, which is not tried again for that size.
     #[serde(default, skip_serializing_if = "Option::is_none")]

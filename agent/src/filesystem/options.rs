@@ -16,15 +16,17 @@ pub struct FormatOptions {
 
 impl FormatOptions {
     pub fn check(&self, filesystem: Filesystem) -> Result<(), Error> {
-        let (is_ext, is_ext4) = (filesystem.is_ext(), filesystem == Filesystem::Ext4);
-        let fits = [
-            ("bytes_per_inode", is_ext || self.bytes_per_inode.is_none()),
-            ("inode_count", is_ext || self.inode_count.is_none()),
-            ("bigalloc", is_ext4 || !self.bigalloc),
-            ("cluster_size", is_ext4 || self.cluster_size.is_none()),
-            ("encryption", is_ext4 || !self.encryption),
+        let optional = [
+            ("bytes_per_inode", self.bytes_per_inode.is_some()),
+            ("inode_count", self.inode_count.is_some()),
+            ("bigalloc", self.bigalloc),
+            ("cluster_size", self.cluster_size.is_some()),
+            ("encryption", self.encryption),
         ];
-        if let Some((name, _)) = fits.into_iter().find(|(_, fits)| !fits) {
+        let supported = filesystem.0.optional_format_options();
+        if let Some((name, _)) =
+            optional.into_iter().find(|(name, is_given)| *is_given && !supported.contains(name))
+        {
             return Err(Error::BadOption(
                 name,
                 format!("does not apply to {filesystem}. Remove it"),
@@ -37,10 +39,9 @@ impl FormatOptions {
         // Most kernels cannot mount blocks larger than a page.
         let page = rustix::param::page_size() as u64;
         let block = self.block_size.unwrap_or(4096);
-        let inodes = if is_ext { 128..=block } else { 512..=(block / 2).min(2048) };
         let ranges = [
             ("block_size", self.block_size, 1024..=page, true),
-            ("inode_size", self.inode_size, inodes, true),
+            ("inode_size", self.inode_size, filesystem.0.inode_sizes(block), true),
             ("cluster_size", self.cluster_size, block * 2..=256 << 20, true),
             ("bytes_per_inode", self.bytes_per_inode, 1024..=64 << 20, false),
             ("inode_count", self.inode_count, 16..=u32::MAX.into(), false),
@@ -61,41 +62,23 @@ impl FormatOptions {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::filesystem::ext::{EXT3, EXT4};
+    use crate::filesystem::xfs::XFS;
 
     #[test]
     fn an_option_that_does_not_fit_is_named() {
         let none = FormatOptions::default;
         let cases = [
-            (
-                FormatOptions { bigalloc: true, ..none() },
-                Filesystem::Ext3,
-                "bigalloc does not apply",
-            ),
-            (
-                FormatOptions { inode_count: Some(99), ..none() },
-                Filesystem::Xfs,
-                "inode_count does not",
-            ),
-            (
-                FormatOptions { cluster_size: Some(16384), ..none() },
-                Filesystem::Ext4,
-                "needs bigalloc",
-            ),
-            (
-                FormatOptions { block_size: Some(3000), ..none() },
-                Filesystem::Ext4,
-                "block_size is 3000",
-            ),
-            (
-                FormatOptions { inode_size: Some(256), ..none() },
-                Filesystem::Xfs,
-                "from 512 to 2048",
-            ),
+            (FormatOptions { bigalloc: true, ..none() }, EXT3, "bigalloc does not apply"),
+            (FormatOptions { inode_count: Some(99), ..none() }, XFS, "inode_count does not"),
+            (FormatOptions { cluster_size: Some(16384), ..none() }, EXT4, "needs bigalloc"),
+            (FormatOptions { block_size: Some(3000), ..none() }, EXT4, "block_size is 3000"),
+            (FormatOptions { inode_size: Some(256), ..none() }, XFS, "from 512 to 2048"),
         ];
         for (options, filesystem, expected) in cases {
             let message = options.check(filesystem).unwrap_err().to_string();
             assert!(message.contains(expected), "{message}");
         }
-        FormatOptions { inode_size: Some(256), ..none() }.check(Filesystem::Ext4).unwrap();
+        FormatOptions { inode_size: Some(256), ..none() }.check(EXT4).unwrap();
     }
 }

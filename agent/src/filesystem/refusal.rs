@@ -1,8 +1,9 @@
 //! Why a device is neither mounted nor formatted: what was found, where, and what to do.
 
+use super::Filesystem;
+use super::error::BEFORE_A_REPAIR;
 use super::scan::Backup;
 use super::signature::Signature;
-use super::{BEFORE_A_REPAIR, Filesystem};
 
 const OR_WIPE: &str = "or, only if its data is not needed, erase it with blockctl wipe";
 
@@ -11,10 +12,10 @@ pub enum Refusal {
     #[error("it holds {found}, but {wanted} was asked for. Ask for {found}, {OR_WIPE}")]
     OtherFilesystem { found: Filesystem, wanted: Filesystem },
     #[error(
-        "it has {0}, and only ext4, ext3 and XFS are mounted. Use it as a raw block volume, \
-         {OR_WIPE}"
+        "it has {}, and only {} are mounted. Use it as a raw block volume, {OR_WIPE}",
+        .0, Filesystem::list_names("and")
     )]
-    Foreign(Signature),
+    Unsupported(Signature),
     #[error("it has {0}. Name a partition, use it as a raw block volume, {OR_WIPE}")]
     Partitioned(Signature),
     #[error(
@@ -23,16 +24,15 @@ pub enum Refusal {
     )]
     Ambiguous(Signature, Signature),
     #[error(
-        "its {0} superblock is damaged, or was never finished. {BEFORE_A_REPAIR}. Then check it \
-         with {tool}, {OR_WIPE}",
-        tool = if .0 == "xfs" { "xfs_repair" } else { "e2fsck" }
+        "its {name} superblock is damaged, or was never finished. {BEFORE_A_REPAIR}. Then check it \
+         with {repair_program}, {OR_WIPE}"
     )]
-    Damaged(String),
+    Damaged { name: &'static str, repair_program: &'static str },
     #[error(
         "there is {}, so the primary is probably damaged. {BEFORE_A_REPAIR}. Then {}, {OR_WIPE}",
-        Self::name_backup(*.0, .1), Self::repair(*.0, .1)
+        .0, .0.advice
     )]
-    Backup(u64, Backup),
+    Backup(Backup),
     #[error(
         "it has no filesystem, but there is unknown data at byte {0}. Use it as a raw block \
          volume, {OR_WIPE}"
@@ -72,32 +72,11 @@ pub enum FormatBan {
 }
 
 impl Refusal {
+    /// What the agent is not doing.
     pub fn action(&self) -> &'static str {
         match self {
-            Self::OtherFilesystem { .. } | Self::Ambiguous(..) | Self::Damaged(_) => "mounting",
+            Self::OtherFilesystem { .. } | Self::Ambiguous(..) | Self::Damaged { .. } => "mounting",
             _ => "formatting",
-        }
-    }
-
-    pub(super) fn name_backup(offset: u64, backup: &Backup) -> String {
-        match backup {
-            Backup::Ext(superblock) => {
-                let name = if superblock.is_ext4 { "ext4" } else { "ext3" };
-                format!("an {name} backup superblock at byte {offset}")
-            }
-            Backup::Xfs => format!("an XFS backup superblock at byte {offset}"),
-            Backup::Other(name) => format!("a backup {name} at byte {offset}"),
-        }
-    }
-
-    fn repair(offset: u64, backup: &Backup) -> String {
-        match backup {
-            Backup::Ext(superblock) => {
-                let size = superblock.block_size;
-                format!("check it with e2fsck -b {} -B {size}", offset / size)
-            }
-            Backup::Xfs => "check it with xfs_repair".into(),
-            Backup::Other(_) => "repair it from that backup".into(),
         }
     }
 }

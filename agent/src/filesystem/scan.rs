@@ -2,17 +2,19 @@
 
 use std::panic::resume_unwind;
 use std::sync::Mutex;
-use std::{io, thread};
+use std::{fmt, io, thread};
+
+use uuid::Uuid;
 
 use super::debris::{BlockClass, DebrisMatcher};
 use super::direct_file::{DirectFile, block_of};
-use super::ext::{self, Journal};
-use super::{Intent, MIB, xfs};
+use super::driver::Family;
+use super::{Filesystem, Intent, MIB};
 use crate::lock;
 use crate::sys::direct::{BLOCK, Buffer, is_zero};
 
-/// The longest sample.
-const HEAD: u64 = 2 * MIB;
+/// The first sample, and the longest.
+const HEAD_BYTES: u64 = 2 * MIB;
 const SPREAD_SAMPLES: u64 = 128;
 const SPREAD_BYTES: usize = 32 << 10;
 /// The threads that share the short samples.
@@ -20,109 +22,125 @@ const READERS: usize = 4;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Scan {
-    pub backups: Vec<(u64, Backup)>,
+    /// In order.
+    pub backups: Vec<Backup>,
     /// The blocks that are neither zeros nor noise, in order.
     pub data: Vec<u64>,
     /// The first block of noise.
     pub noise: Option<u64>,
     /// The first of `data` that the interrupted format, if there was one, would not have written.
     pub foreign: Option<u64>,
-    /// Read only for an interrupted ext format.
+    /// It is read only if a format was interrupted.
     pub journal: Journal,
 }
 
 /// A second copy of a header, which outlives damage to the first.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Backup {
-    Ext(Box<ext::Superblock>),
-    Xfs,
-    Other(&'static str),
+pub struct Backup {
+    pub offset: u64,
+    /// What it is, with an article.
+    pub name: &'static str,
+    /// How an operator can repair the device from it.
+    pub advice: String,
+    /// The family and the UUID, if it is a supported filesystem's.
+    pub filesystem: Option<(Family, Uuid)>,
+}
+
+impl fmt::Display for Backup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at byte {}", self.name, self.offset)
+    }
+}
+
+/// Whether a filesystem was ever mounted for writing, as its journal tells.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Journal {
+    #[default]
+    Missing,
+    Fresh,
+    Used,
 }
 
 impl Scan {
     /// `marker` is the offset of an intact marker block, which is ours and so not data. `intent` is
     /// the format that was begun.
-    pub fn take(raw: &DirectFile, marker: Option<u64>, intent: Option<Intent>) -> io::Result<Self> {
+    pub fn read(
+        direct: &DirectFile,
+        marker: Option<u64>,
+        intent: Option<Intent>,
+    ) -> io::Result<Self> {
         let scan = Mutex::new(Self::default());
-        let debris = Mutex::new(intent.map(|intent| DebrisMatcher::new(intent, raw.size)));
+        let debris = Mutex::new(intent.map(|intent| DebrisMatcher::new(intent, direct.size)));
         let visit = |start: u64, bytes: &[u8]| {
             for (offset, block) in (start..).step_by(BLOCK).zip(bytes.chunks(BLOCK)) {
                 if Some(offset) != marker && !is_zero(block) {
-                    lock(&scan).note(offset, block, lock(&debris).as_mut());
+                    lock(&scan).add_block(offset, block, lock(&debris).as_mut());
                 }
             }
         };
-        read_each(raw, &samples(raw.size), visit)?;
+        read_each(direct, &samples(direct.size), visit)?;
         // An image says where its data is, so none of that need go unseen.
         let may_be_empty = || {
             let scan = lock(&scan);
             scan.foreign.or(scan.noise).is_none()
         };
-        let (mut at, is_image) = (0, raw.is_image()?);
+        let (mut at, is_image) = (0, direct.is_image()?);
         while is_image
             && may_be_empty()
-            && let Some(extent) = raw.next_extent(at)?
+            && let Some(extent) = direct.next_extent(at)?
         {
-            at = extent.end.min(extent.start + HEAD);
-            visit(extent.start, &raw.read(extent.start, (at - extent.start) as usize)?);
+            at = extent.end.min(extent.start + HEAD_BYTES);
+            visit(extent.start, &direct.read(extent.start, (at - extent.start) as usize)?);
         }
         let mut scan = std::mem::take(&mut *lock(&scan));
         scan.data.sort_unstable();
         scan.data.dedup();
-        scan.backups.sort_by_key(|(offset, _)| *offset);
+        scan.backups.sort_by_key(|backup| backup.offset);
         scan.backups.dedup();
         Ok(scan)
     }
 
-    pub fn read_journal(&mut self, raw: &DirectFile) -> io::Result<()> {
-        self.journal = match self.backups.first() {
-            Some((_, Backup::Ext(superblock))) => superblock.journal(raw)?,
-            _ => Journal::search(raw)?,
-        };
-        Ok(())
-    }
-
-    /// Blocks come in any order.
-    fn note(&mut self, offset: u64, block: &[u8], debris: Option<&mut DebrisMatcher>) {
+    /// Adds a block that is not all zeros. Blocks come in any order.
+    fn add_block(&mut self, offset: u64, block: &[u8], debris: Option<&mut DebrisMatcher>) {
         let keep_first =
             |first: &mut Option<u64>| *first = Some(first.map_or(offset, |it| it.min(offset)));
         if is_noise(block) {
             return keep_first(&mut self.noise);
         }
         self.data.push(offset);
-        match debris.map_or(BlockClass::Foreign, |it| it.judge(block, offset)) {
+        match debris.map_or(BlockClass::Foreign, |it| it.classify(block, offset)) {
             BlockClass::Debris => {}
             BlockClass::DebrisAndNoise => keep_first(&mut self.noise),
             BlockClass::Foreign => keep_first(&mut self.foreign),
         }
         // The first sectors hold primaries.
         for at in (0..block.len()).step_by(512).filter(|&at| offset + at as u64 >= 2048) {
-            self.backups.extend(recognise(&block[at..]).map(|backup| (offset + at as u64, backup)));
+            self.backups.extend(parse_backup(&block[at..], offset + at as u64));
         }
     }
 }
 
 /// Reads several samples at once, since most are so short that a read is all latency.
 fn read_each(
-    raw: &DirectFile,
+    direct: &DirectFile,
     samples: &[(u64, usize)],
     visit: impl Fn(u64, &[u8]) + Sync,
 ) -> io::Result<()> {
     let (short, long): (Vec<_>, Vec<_>) = samples.iter().partition(|(_, len)| *len <= SPREAD_BYTES);
     let read_all = |samples: &[(u64, usize)], mut buffer: Buffer| {
         samples.iter().try_for_each(|&(start, len)| {
-            raw.read_into(start, &mut buffer[..len]).map(|()| visit(start, &buffer[..len]))
+            direct.read_into(start, &mut buffer[..len]).map(|()| visit(start, &buffer[..len]))
         })
     };
     let read_short = |share| read_all(share, Buffer::new(SPREAD_BYTES));
     thread::scope(|scope| {
         let start = |share| {
-            let reader = thread::Builder::new().name("survey".into());
+            let reader = thread::Builder::new().name("scan".into());
             (share, reader.spawn_scoped(scope, move || read_short(share)))
         };
         let readers: Vec<_> =
             short.chunks(short.len().div_ceil(READERS).max(1)).map(start).collect();
-        read_all(&long, Buffer::large(HEAD as usize))?;
+        read_all(&long, Buffer::large(HEAD_BYTES as usize))?;
         readers.into_iter().try_for_each(|(share, reader)| match reader {
             Ok(reader) => reader.join().unwrap_or_else(|why| resume_unwind(why)),
             // Being out of threads is no fault of the disk's.
@@ -131,31 +149,30 @@ fn read_each(
     })
 }
 
-fn recognise(sector: &[u8]) -> Option<Backup> {
-    let magics: [(usize, &[u8], _); 3] = [
-        (0, b"EFI PART", "GPT partition table"),
-        (0, b"SKUL\xba\xbe", "LUKS2 header"),
-        (64, b"_BHRfS_M", "btrfs superblock"),
+fn parse_backup(bytes: &[u8], offset: u64) -> Option<Backup> {
+    let unsupported: [(usize, &[u8], _); 3] = [
+        (0, b"EFI PART", "a backup GPT partition table"),
+        (0, b"SKUL\xba\xbe", "a backup LUKS2 header"),
+        (64, b"_BHRfS_M", "a backup btrfs superblock"),
     ];
-    let other =
-        magics.iter().find(|(at, magic, _)| sector.get(*at..at + magic.len()) == Some(magic));
-    (ext::Superblock::parse(sector).map(|it| Backup::Ext(it.into())))
-        .or_else(|| xfs::Superblock::parse(sector).map(|_| Backup::Xfs))
-        .or(other.map(|(.., name)| Backup::Other(name)))
+    Filesystem::ALL.iter().find_map(|it| it.0.parse_backup(bytes, offset)).or_else(|| {
+        let is_there =
+            |(at, magic, _): &(usize, &[u8], _)| bytes.get(*at..at + magic.len()) == Some(magic);
+        let (.., name) = unsupported.into_iter().find(is_there)?;
+        Some(Backup { offset, name, advice: "repair it from that backup".into(), filesystem: None })
+    })
 }
 
 /// The offset and length of each read: the head, the tail, an even spread between, and the places
 /// where common formats keep backups.
 pub fn samples(size: u64) -> Vec<(u64, usize)> {
-    let head = size.min(HEAD);
+    let head = size.min(HEAD_BYTES);
     let tail = size.saturating_sub(MIB).max(head);
     let spread =
         (1..=SPREAD_SAMPLES).map(|index| (size / (SPREAD_SAMPLES + 1) * index, SPREAD_BYTES));
-    // XFS made at a whole number of GiB has a group at some multiple of 256 MiB, however it grew.
-    let round = (1..=64).map(|index| index * 256 * MIB);
     let btrfs_and_luks = [4 * MIB, 64 * MIB, 256 << 30];
     let backups =
-        ext::backup_offsets().chain(xfs::backup_offsets(size)).chain(round).chain(btrfs_and_luks);
+        Filesystem::ALL.iter().flat_map(|it| it.0.backup_offsets(size)).chain(btrfs_and_luks);
     let between = spread
         .chain(backups.map(|offset| (offset, BLOCK)))
         .map(|(offset, len)| (block_of(offset), len))
@@ -203,7 +220,7 @@ mod tests {
             blocks.sort_unstable();
             blocks.dedup();
             assert_eq!(
-                Scan::take(&DirectFile::reader(&image.0).unwrap(), None, None).unwrap().data,
+                Scan::read(&DirectFile::reader(&image.0).unwrap(), None, None).unwrap().data,
                 blocks
             );
         }
@@ -211,13 +228,13 @@ mod tests {
 
     #[test]
     fn any_one_sample_that_cannot_be_read_fails_them_all() {
-        let raw = DirectFile::reader(&Image::new(16 * MIB).0).unwrap();
-        let whole = samples(raw.size);
-        read_each(&raw, &whole, |_, _| {}).unwrap();
+        let direct = DirectFile::reader(&Image::new(16 * MIB).0).unwrap();
+        let whole = samples(direct.size);
+        read_each(&direct, &whole, |_, _| {}).unwrap();
         for index in 0..whole.len() {
             let mut samples = whole.clone();
-            samples[index].0 = raw.size;
-            read_each(&raw, &samples, |_, _| {}).unwrap_err();
+            samples[index].0 = direct.size;
+            read_each(&direct, &samples, |_, _| {}).unwrap_err();
         }
     }
 
@@ -226,7 +243,7 @@ mod tests {
         for size in [0, 512, MIB, 3 * MIB + 512, 16 * MIB, 10_243 * MIB, 64 << 40] {
             let samples = samples(size);
             assert!(samples.iter().map(|&(_, len)| len as u64).sum::<u64>() <= 8 * MIB);
-            assert!(samples.iter().all(|&(_, len)| len as u64 <= HEAD));
+            assert!(samples.iter().all(|&(_, len)| len as u64 <= HEAD_BYTES));
             assert_eq!(samples.iter().map(|&(offset, len)| offset + len as u64).max(), Some(size));
         }
     }

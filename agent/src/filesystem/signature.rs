@@ -44,14 +44,14 @@ impl fmt::Display for Signature {
 }
 
 /// Every one that there is. libblkid's usual calls stop at the first, or give up at the second.
-pub fn find(device: &File, raw: &DirectFile) -> io::Result<Vec<Signature>> {
+pub fn find(device: &File, direct: &DirectFile) -> io::Result<Vec<Signature>> {
     // libblkid reads through the page cache, which lives on while anyone holds the device open.
     fadvise(device, 0, None, Advice::DontNeed)?;
-    read_ahead(device, raw.size);
+    read_ahead(device, direct.size);
     let mut signatures = probe(device).map_err(|_| io::Error::other("libblkid's probe failed"))?;
     for signature in &mut signatures {
         if signature.bad_checksum || WEAK.contains(&signature.name.as_str()) {
-            let block = raw.block(block_of(signature.offset.unwrap_or(0)))?;
+            let block = direct.block(block_of(signature.offset.unwrap_or(0)))?;
             signature.could_be_chance = is_noise(&block);
         }
     }

@@ -1,7 +1,9 @@
-//! Runs the tools on an unmounted device.
+//! A device that is not mounted, and running a filesystem's tools on it.
+
+use std::io;
 
 use super::direct_file::DirectFile;
-use super::{Error, Superblock, ext};
+use super::{Error, Filesystem, Superblock, evidence};
 use crate::device::BlockDevice;
 use crate::id::VolumeId;
 use crate::sys::{self, Doing, Failure};
@@ -11,73 +13,72 @@ pub struct UnmountedDevice<'a> {
     pub tools: &'a Tools,
     pub id: &'a VolumeId,
     pub device: &'a BlockDevice,
+    /// The filesystem that it holds, or is about to get.
+    pub filesystem: Filesystem,
 }
 
 impl UnmountedDevice<'_> {
-    /// Repairs what is safe to repair unattended in an ext filesystem. XFS is never repaired.
-    pub fn check(&self) -> Result<(), Error> {
-        let exit = self.run(&self.program(Tool::E2fsck)?, vec!["-fp".into()], None)?;
-        crate::crash::point("check.ran");
-        match exit.code {
-            // 1 and 2 say that errors were corrected.
-            0..=3 => Ok(()),
-            code if code & 4 != 0 => {
-                Err(Error::NeedsRepair { device: self.device.stable_path.clone(), exit })
-            }
-            _ => Err(self.failed(Tool::E2fsck, exit)),
-        }
+    /// Runs fsck, which repairs what is safe to repair unattended.
+    pub fn repair(&self) -> Result<(), Error> {
+        self.filesystem.0.repair(self)
     }
 
-    /// Fails unless an ext filesystem has no errors. Unlike [`Self::check`] it writes nothing, not
-    /// even the flag that would make every later stage demand a repair.
-    pub fn check_read_only(&self) -> Result<(), Error> {
-        let exit = self.run(&self.program(Tool::E2fsck)?, vec!["-fn".into()], None)?;
-        match exit.code {
-            0 => Ok(()),
-            _ => Err(Error::UnfitToGrow { device: self.device.stable_path.clone(), exit }),
-        }
+    /// Writes nothing.
+    pub fn check_can_grow_offline(&self) -> Result<(), Error> {
+        self.filesystem.0.check_can_grow_offline(self)
     }
 
+    /// Needs a [`Self::repair`] just before, and another after.
+    pub fn grow_offline(&self) -> Result<(), Error> {
+        self.filesystem.0.grow_offline(self)
+    }
+
+    /// The primary superblock, after all that a tool has written is flushed.
+    pub fn read_superblock(&self) -> Result<Option<Superblock>, Failure> {
+        self.flush_and_read(evidence::read_primary)
+    }
+
+    /// Finds the tool, and proves that it runs.
     pub fn program(&self, tool: Tool) -> Result<Program, Error> {
         Ok(self.tools.programs.usable(tool).map_err(tool::Error::from)?)
     }
 
-    pub(super) fn claim(&self, tool: Tool) -> Result<(), Error> {
+    /// The error for an fsck that found damage which it will not repair unattended.
+    pub fn needs_repair(&self, fsck: Tool, exit: Exit) -> Error {
+        Error::NeedsRepair { fsck, device: self.device.stable_path.clone(), exit }
+    }
+
+    pub(super) fn tool_failed(&self, tool: Tool, exit: Exit) -> Error {
+        Error::ToolFailed { tool, device: self.device.stable_path.clone(), exit }
+    }
+
+    pub(super) fn check_not_busy(&self, tool: Tool) -> Result<(), Error> {
         match self.device.can_open_exclusively()? {
             true => Ok(()),
             false => Err(Error::Busy { device: self.device.node.clone(), tool }),
         }
     }
 
-    /// The device follows `options`, and `operand` follows the device.
+    /// The command line is `options`, the device, and `operand`.
     pub(super) fn run(
         &self,
         program: &Program,
         options: Vec<String>,
         operand: Option<String>,
     ) -> Result<Exit, Error> {
-        self.claim(program.tool)?;
+        self.check_not_busy(program.tool)?;
         let path = sys::fd_path(&self.device.file).display().to_string();
         let args: Vec<_> = options.into_iter().chain([path.clone()]).chain(operand).collect();
         let Exit { code, output } = self.tools.run(self.id, program, &args, &self.device.file)?;
         Ok(Exit { code, output: output.replace(&path, &self.device.stable_path.to_string_lossy()) })
     }
 
-    /// The primary superblock that a tool has left, once that is on the disk.
-    pub fn read_back(&self) -> Result<Option<Superblock>, Failure> {
+    pub(super) fn flush_and_read<T>(
+        &self,
+        read: impl FnOnce(&DirectFile) -> io::Result<T>,
+    ) -> Result<T, Failure> {
         self.device.flush()?;
-        let read = DirectFile::reader(&self.device.file).and_then(|raw| Superblock::read(&raw));
-        read.doing(format_args!("read {} back", self.device.node))
-    }
-
-    pub fn ext_superblock(&self) -> Result<Option<ext::Superblock>, Failure> {
-        Ok(match self.read_back()? {
-            Some(Superblock::Ext(superblock)) => Some(superblock),
-            _ => None,
-        })
-    }
-
-    pub(super) fn failed(&self, tool: Tool, exit: Exit) -> Error {
-        Error::ToolFailed { tool, device: self.device.stable_path.clone(), exit }
+        let result = DirectFile::reader(&self.device.file).and_then(|device| read(&device));
+        result.doing(format_args!("read {} back", self.device.node))
     }
 }

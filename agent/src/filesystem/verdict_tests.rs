@@ -1,52 +1,8 @@
-use uuid::Uuid;
-
 use super::*;
-use crate::filesystem::ext;
-
-const OURS: Uuid = Uuid::from_u128(1);
-const THEIRS: Uuid = Uuid::from_u128(2);
-
-fn signature(name: &str) -> Signature {
-    Signature { name: name.into(), is_partition_table: name == "gpt", ..Signature::default() }
-}
-
-fn ext_superblock(uuid: Uuid) -> ext::Superblock {
-    let mut superblock = ext::Superblock::default();
-    (superblock.uuid, superblock.block_size, superblock.is_ext4) = (uuid, 4096, true);
-    superblock
-}
-
-fn finished(names: &[&str]) -> Evidence {
-    let contents = Contents::Finished(Superblock::Ext(ext_superblock(OURS)));
-    Evidence {
-        signatures: names.iter().map(|name| signature(name)).collect(),
-        marker: None,
-        contents,
-    }
-}
-
-fn scanned(scan: Scan) -> Evidence {
-    Evidence { contents: Contents::Other { unfinished_xfs: None, scan }, ..Evidence::of_holes() }
-}
-
-fn signed(signature: Signature, evidence: Evidence) -> Evidence {
-    Evidence { signatures: vec![signature], ..evidence }
-}
-
-fn marked(filesystem: Filesystem, evidence: Evidence) -> Evidence {
-    Evidence { marker: Some(Intent { filesystem, uuid: OURS }), ..evidence }
-}
-
-fn ext_debris(uuid: Uuid, journal: Journal) -> Scan {
-    let backups = vec![(1 << 27, Backup::Ext(ext_superblock(uuid).into()))];
-    Scan { backups, data: vec![4096, 1 << 27], journal, ..Scan::default() }
-}
-
-fn unfinished_xfs(uuid: Uuid) -> Evidence {
-    let scan = Scan { data: vec![0], ..Scan::default() };
-    let contents = Contents::Other { unfinished_xfs: Some(uuid), scan };
-    signed(signature("xfs"), Evidence { contents, ..Evidence::of_holes() })
-}
+use crate::filesystem::ext::{EXT3, EXT4};
+use crate::filesystem::sample_evidence::*;
+use crate::filesystem::scan::Journal;
+use crate::filesystem::xfs::XFS;
 
 #[track_caller]
 fn assert_verdict(evidence: &Evidence, policy: Policy, expected: &str) {
@@ -63,8 +19,8 @@ fn only_one_supported_filesystem_of_the_right_type_is_used() {
     let wanting = |wanted| Policy { wanted, ..Policy::default() };
     let cases = [
         (finished(&["ext4"]), None, "USE ext4"),
-        (finished(&["ext3"]), Some(Filesystem::Ext3), "USE ext3"),
-        (finished(&["ext4"]), Some(Filesystem::Xfs), "holds ext4, but xfs was asked for"),
+        (finished(&["ext3"]), Some(EXT3), "USE ext3"),
+        (finished(&["ext4"]), Some(XFS), "holds ext4, but xfs was asked for"),
         (finished(&["ext2"]), None, "a signature of ext2"),
         (finished(&["ext4", "gpt"]), None, "both a signature of ext4 and a partition table (gpt)"),
         (finished(&["xfs"]), None, "damaged"),
@@ -106,8 +62,8 @@ fn only_what_is_proven_empty_is_formatted() {
 
 #[test]
 fn a_marker_excuses_only_the_debris_of_its_own_mkfs() {
-    let ext4 = |scan| marked(Filesystem::Ext4, scanned(scan));
-    let xfs = |evidence| marked(Filesystem::Xfs, evidence);
+    let ext4 = |scan| with_marker(EXT4, scanned(scan));
+    let xfs = |evidence| with_marker(XFS, evidence);
     let data = || Scan { data: vec![4096], ..Scan::default() };
     let cases = [
         (ext4(data()), "FORMAT"),

@@ -7,7 +7,6 @@ use proptest::sample::select;
 
 use super::{MountOptions, table};
 use crate::device::DeviceNumber;
-use crate::filesystem::Filesystem;
 
 #[rustfmt::skip]
 const HARMLESS: &[&str] = &[
@@ -44,8 +43,8 @@ proptest! {
     fn no_spelling_gets_a_dangerous_option_to_the_kernel(pieces in vec(select(PIECES), 0..6)) {
         let Ok(options) = parse(&pieces.concat()) else { return Ok(()) };
         // Even if the config lists them.
-        let allowed = [Filesystem::Ext4.allowed_options(), &["errors=", "journal_path=", "logdev="]];
-        if options.check("ext4", &allowed.concat()).is_ok() {
+        let allowed = ["discard", "nodiscard", "commit=", "errors=", "journal_path=", "logdev="];
+        if options.check("ext4", &allowed).is_ok() {
             // The kernel takes a context whole, and may split anything else at its commas.
             let split = options.data.iter().filter(|option| !option.starts_with("context="));
             for option in split.flat_map(|option| option.split(',')) {

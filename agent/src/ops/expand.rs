@@ -134,8 +134,8 @@ fn layers_are_grown(
     stack: &Stack<'_>,
     mount: Option<&(Filesystem, OpenMount)>,
 ) -> Result<bool, Error> {
-    let Some(&(filesystem, ref root)) = mount else { return Ok(stack.sizes_agree()?) };
-    Ok(MountedFilesystem { filesystem, root, device: stack.top() }.fills_device()?)
+    let Some(&(filesystem, ref mount)) = mount else { return Ok(stack.sizes_agree()?) };
+    Ok(MountedFilesystem { filesystem, mount, device: stack.top() }.fills_device()?)
 }
 
 fn grow_layers(stack: &Stack<'_>, mount: Option<&(Filesystem, OpenMount)>) -> Result<(), Error> {

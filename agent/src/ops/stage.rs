@@ -2,8 +2,9 @@
 
 use super::request::Stage;
 use crate::crash;
+use crate::filesystem::plan::StageMode;
 use crate::mount::{ConfinedPath, MountPointType};
-use crate::volume::prepare::{self, StageMode};
+use crate::volume::prepare;
 use crate::volume::{Error, Outcome, Stack, Staged, Volume, host_use, mounts};
 
 /// How much of a volume's stage the kernel still has.

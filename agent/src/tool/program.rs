@@ -15,33 +15,19 @@ use crate::lock;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A program that the agent may run. The code that needs it defines it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Tool {
-    MkfsExt4,
-    MkfsExt3,
-    MkfsXfs,
-    E2fsck,
-    Resize2fs,
-}
-
-impl Tool {
-    pub const ALL: [Self; 5] =
-        [Self::MkfsExt4, Self::MkfsExt3, Self::MkfsXfs, Self::E2fsck, Self::Resize2fs];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::MkfsExt4 => "mkfs.ext4",
-            Self::MkfsExt3 => "mkfs.ext3",
-            Self::MkfsXfs => "mkfs.xfs",
-            Self::E2fsck => "e2fsck",
-            Self::Resize2fs => "resize2fs",
-        }
-    }
+pub struct Tool {
+    pub name: &'static str,
+    /// The package to install if it is missing.
+    pub package: &'static str,
+    /// The arguments that make it print its version.
+    pub version_arguments: &'static [&'static str],
 }
 
 impl fmt::Display for Tool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        f.write_str(self.name)
     }
 }
 
@@ -65,7 +51,7 @@ pub struct Unusable {
 
 impl Unusable {
     pub fn fix(&self) -> String {
-        let package = if self.tool == Tool::MkfsXfs { "xfsprogs" } else { "e2fsprogs" };
+        let package = self.tool.package;
         format!("Install or reinstall the {package} package for {}", env::consts::ARCH)
     }
 }
@@ -87,9 +73,9 @@ impl Programs {
         lock(&self.0).get(&tool).cloned()
     }
 
-    pub fn try_all(&self) {
+    pub fn try_all(&self, tools: &[Tool]) {
         thread::scope(|scope| {
-            for tool in Tool::ALL {
+            for &tool in tools {
                 scope.spawn(move || self.try_again(tool));
             }
         });
@@ -110,7 +96,7 @@ fn trial(tool: Tool) -> Result<Program, String> {
     let search = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
     let (path, stamp) = env::split_paths(&search)
         .filter(|dir| dir.is_absolute())
-        .map(|dir| dir.join(tool.name()))
+        .map(|dir| dir.join(tool.name))
         .find_map(|path| stamp(&path).map(|stamp| (path, stamp)))
         .ok_or_else(|| format!("{tool} is missing from the agent's PATH ({})", search.display()))?;
 
@@ -130,8 +116,7 @@ fn trial(tool: Tool) -> Result<Program, String> {
 }
 
 fn ask_version(tool: Tool, path: &Path) -> io::Result<String> {
-    // resize2fs has no flag for this. It prints its version before its usage, and then fails.
-    let args = if tool == Tool::Resize2fs { vec![] } else { vec!["-V".to_owned()] };
+    let args: Vec<_> = tool.version_arguments.iter().map(ToString::to_string).collect();
     let mut output = File::from(memfd_create("version", MemfdFlags::CLOEXEC)?);
     let mut child = super::start_plainly(path, &args, &output, None)?;
     let start = Instant::now();

@@ -9,7 +9,7 @@ use super::{Error, Volume};
 use crate::filesystem::{self, UnmountedDevice};
 use crate::id::VolumeId;
 use crate::lock;
-use crate::tool::{Exit, Program, Tool};
+use crate::tool::{Exit, Program};
 
 #[derive(Default)]
 pub struct FailedChecks(Mutex<HashMap<VolumeId, FailedCheck>>);
@@ -32,18 +32,18 @@ pub fn repair(
     unmounted: &UnmountedDevice<'_>,
     is_short_of_space: bool,
 ) -> Result<(), Error> {
+    let Some(fsck) = unmounted.filesystem.fsck() else { return Ok(()) };
     let inputs = || {
-        let fingerprint = unmounted.ext_superblock()?.map(|it| it.fingerprint);
-        Ok::<_, Error>((unmounted.program(Tool::E2fsck)?, fingerprint))
+        let fingerprint = unmounted.read_superblock()?.map(|it| it.fingerprint);
+        Ok::<_, Error>((unmounted.program(fsck)?, fingerprint))
     };
     let (failed, now) = (&volume.shared.failed_checks, inputs()?);
     if let Some(earlier) = lock(&failed.0).get(volume.id).filter(|it| it.inputs == now) {
-        let (device, exit) = (unmounted.device.stable_path.clone(), earlier.exit.clone());
-        return Err(filesystem::Error::NeedsRepair { device, exit }.into());
+        return Err(unmounted.needs_repair(fsck, earlier.exit.clone()).into());
     }
     volume.backing.check_no_other_writer(volume.id)?;
     failed.forget(volume.id);
-    let repaired = unmounted.check();
+    let repaired = unmounted.repair();
     if let Err(filesystem::Error::NeedsRepair { exit, .. }) = &repaired
         && !is_short_of_space
     {

@@ -3,7 +3,6 @@
 use super::{Error, Outcome, Stack, Volume, fsck};
 use crate::filesystem::{self, Filesystem, MountedFilesystem, UnmountedDevice};
 use crate::mount::OpenMount;
-use crate::tool::Tool;
 use crate::{backing, tool};
 
 pub(super) const NOT_GROWN: &str = "the filesystem is smaller than its device";
@@ -15,7 +14,7 @@ pub fn grow_online(
     mount: &OpenMount,
 ) -> Result<(), Error> {
     let Volume { id, backing, .. } = stack.volume;
-    let mounted = MountedFilesystem { filesystem, root: mount, device: stack.top() };
+    let mounted = MountedFilesystem { filesystem, mount, device: stack.top() };
     if mounted.fills_device()? {
         return Ok(());
     }
@@ -25,12 +24,12 @@ pub fn grow_online(
     }
     // The new metadata takes space in a sparse volume, and a write that fails midway does harm.
     if let Some(available) = backing.free_bytes(id)? {
-        let needed = mounted.bytes_to_write()?;
+        let needed = mounted.bytes_written_by_growth()?;
         if needed > available {
             return Err(backing::Error::NoRoom { needed, available }.into());
         }
     }
-    let grown = mounted.grow();
+    let grown = mounted.grow_online();
     if matches!(grown, Err(filesystem::Error::DidNotGrow(..))) {
         record_failure(stack)?;
     }
@@ -61,12 +60,10 @@ pub(super) fn record_failure(stack: &Stack<'_>) -> Result<(), backing::Error> {
 
 fn begin_offline_growth(stack: &Stack<'_>, unmounted: &UnmountedDevice<'_>) -> Result<(), Error> {
     let Volume { id, backing, .. } = stack.volume;
-    unmounted.program(Tool::Resize2fs)?;
-    unmounted.check_room_to_grow()?;
-    unmounted.check_read_only()?;
+    unmounted.check_can_grow_offline()?;
     backing.check_no_other_writer(id)?;
-    // resize2fs accepts only a filesystem that e2fsck has marked as checked.
-    unmounted.check()?;
+    // A resize tool accepts only a filesystem that fsck has marked as checked.
+    unmounted.repair()?;
     backing.check_no_other_writer(id)?;
     Ok(backing.update_history(stack.history_key(), &|it| it.needs_check = true)?)
 }

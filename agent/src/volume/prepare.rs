@@ -1,11 +1,10 @@
-//! From an open device to a mounted filesystem: probe, format, check, mount, grow.
+//! From an open device to a mounted filesystem: gathers the evidence, gets a plan, and runs it.
 
 use super::growth::{self, NOT_GROWN};
 use super::{Error, Outcome, Stack, Volume, fsck};
 use crate::backing::{self, Properties};
-use crate::filesystem::{
-    self, Filesystem, FormatBan, FormatOptions, History, Policy, UnmountedDevice, Verdict, verdict,
-};
+use crate::filesystem::plan::{self, NoPlan, OptionalStep, Plan, StageMode, Step};
+use crate::filesystem::{self, Filesystem, FormatOptions, History, UnmountedDevice};
 use crate::mount::{self, DetachedMount, MountContext, MountOptions, OptionError};
 
 /// What a caller asks of a volume's filesystem.
@@ -17,16 +16,6 @@ pub struct FilesystemRequest {
     pub format: FormatOptions,
 }
 
-/// What a stage may do to the filesystem besides mounting it.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct StageMode {
-    pub read_only: bool,
-    /// A publish has found the staging mount gone. It never formats, repairs or grows.
-    pub mount_only: bool,
-    /// The filesystem lives on in some other mount. The new one joins that, and no tool may run.
-    pub is_mounted_elsewhere: bool,
-}
-
 /// Fails unless the filesystem's list, or the config, allows each mount option.
 pub fn check_mount_options(
     volume: Volume<'_>,
@@ -35,7 +24,7 @@ pub fn check_mount_options(
 ) -> Result<(), OptionError> {
     let extra = volume.shared.settings.extra_mount_options.get(&filesystem);
     let extra = extra.into_iter().flatten().map(String::as_str);
-    let allowed: Vec<_> = filesystem.allowed_options().iter().copied().chain(extra).collect();
+    let allowed: Vec<_> = filesystem.allowed_mount_options().iter().copied().chain(extra).collect();
     options.check(filesystem.name(), &allowed)
 }
 
@@ -46,102 +35,138 @@ pub fn mount_filesystem(
     want: &FilesystemRequest,
     mode: StageMode,
 ) -> Result<Outcome<(Filesystem, DetachedMount)>, Error> {
-    run(stack, properties, want, mode).map_err(|error| explain_if_out_of_space(stack.volume, error))
+    let plan_and_run = || {
+        let (plan, is_short_of_space) = make_plan(stack, properties, want, mode)?;
+        let Volume { id, shared, .. } = stack.volume;
+        let unmounted = UnmountedDevice {
+            tools: &shared.tools,
+            id,
+            device: stack.top(),
+            filesystem: plan.filesystem,
+        };
+        PlanRunner { stack, unmounted, want, properties, mode, is_short_of_space }.run(plan)
+    };
+    plan_and_run().map_err(|error| explain_if_out_of_space(stack.volume, error))
 }
 
-fn run(
+/// Also returns whether the backing is short of space.
+fn make_plan(
     stack: &Stack<'_>,
     properties: Properties,
     want: &FilesystemRequest,
     mode: StageMode,
-) -> Result<Outcome<(Filesystem, DetachedMount)>, Error> {
-    let (volume @ Volume { id, backing, shared }, device) = (stack.volume, stack.top());
-    let history = backing.history(stack.history_key())?;
-    let is_short_of_space = backing.make_room_to_mount(id);
-    let prepare = |filesystem: Filesystem| {
-        check_mount_options(volume, &want.options, filesystem)?;
-        let ours = filesystem.own_options(properties.is_preallocated);
-        Ok::<_, Error>(MountContext::new(filesystem.name(), ours, &want.options, mode.read_only)?)
+) -> Result<(Plan, bool), Error> {
+    let (Volume { id, backing, shared }, device) = (stack.volume, stack.top());
+    let request = plan::Request {
+        wanted: want.filesystem,
+        created_for: properties.created_for,
+        history: backing.history(stack.history_key())?,
+        mode,
+        config_forbids_format: shared.settings.never_format,
+        mount_option_forbids_format: want.options.never_format,
+        noise_is_blank: properties.noise_is_blank,
+        is_short_of_space: backing.make_room_to_mount(id),
     };
-    let bans = [
-        (mode.mount_only, FormatBan::Publish),
-        (shared.settings.never_format, FormatBan::Config),
-        (want.options.never_format, FormatBan::MountOption),
-        (mode.read_only, FormatBan::ReadOnly),
-    ];
-    let ban = bans.into_iter().find_map(|(applies, ban)| applies.then_some(ban));
-    let evidence = backing.gather_evidence(id, device, history)?;
-    let policy =
-        Policy { wanted: want.filesystem, history, ban, noise_is_blank: properties.noise_is_blank };
-    let unmounted = UnmountedDevice { tools: &shared.tools, id, device };
-    let mut outcome = Outcome::default();
-    // Options come first, so that a bad one is found before anything is written.
-    let (filesystem, prepared, mut superblock) = match verdict(&evidence, policy) {
-        Verdict::Use(filesystem, superblock) => (filesystem, prepare(filesystem)?, superblock),
-        Verdict::Format(proof) => {
-            let filesystem = want.filesystem.or(properties.created_for).unwrap_or_default();
-            let prepared = prepare(filesystem)?;
-            outcome.formatted = true;
-            let _udev = stack.bottom().lock_against_udev();
-            let announce =
-                |intent| Ok::<_, Error>(backing.record_format_intent(id, device, intent)?);
-            (filesystem, prepared, unmounted.format(proof, filesystem, &want.format, announce)?)
-        }
-        Verdict::Refuse(refusal) => {
+    match plan::plan(&backing.gather_evidence(id, device, request.history)?, &request) {
+        Ok(plan) => Ok((plan, request.is_short_of_space)),
+        Err(NoPlan::NeedsRepair) => Err(Error::NeedsCheck),
+        Err(NoPlan::Refused(refusal)) => {
             let (device, refusal) = (device.stable_path.clone(), Box::new(refusal));
-            return Err(filesystem::Error::Refused { device, refusal }.into());
+            Err(filesystem::Error::Refused { device, refusal }.into())
         }
-    };
+    }
+}
 
-    let may_write = !mode.read_only && !mode.is_mounted_elsewhere;
-    let may_repair = may_write && !mode.mount_only;
-    if may_write && (outcome.formatted || evidence.has_marker()) {
-        backing.erase_format_marker(device)?;
-    }
-    let needs_check = filesystem.is_ext() && history.needs_check && !outcome.formatted;
-    // Someone may have begun a repair while a tool ran.
-    let mount_now = |prepared: MountContext| {
-        backing.check_no_other_writer(id)?;
-        Ok::<_, Error>(prepared.mount(device)?)
-    };
-    if may_repair && is_short_of_space && !needs_check && superblock.needs_replay() {
-        // e2fsck empties the journal even if its replay could not be written. The kernel keeps it.
-        drop(mount_now(prepare(filesystem)?)?);
-        superblock = unmounted.read_back()?.unwrap_or(superblock);
-    }
-    if may_repair && (needs_check || superblock.has_errors()) {
-        let checked = fsck::repair(volume, &unmounted, is_short_of_space);
-        if needs_check
-            && matches!(checked, Err(Error::Filesystem(filesystem::Error::NeedsRepair { .. })))
-        {
-            // The growth would do the same damage again once this is repaired.
-            growth::record_failure(stack)?;
+struct PlanRunner<'a> {
+    stack: &'a Stack<'a>,
+    unmounted: UnmountedDevice<'a>,
+    want: &'a FilesystemRequest,
+    properties: Properties,
+    mode: StageMode,
+    is_short_of_space: bool,
+}
+
+impl PlanRunner<'_> {
+    fn run(&self, plan: Plan) -> Result<Outcome<(Filesystem, DetachedMount)>, Error> {
+        // This comes first, so that a bad mount option is found before anything is written.
+        let context = self.mount_context()?;
+        let formatted = plan.before_mount.iter().any(|step| matches!(step, Step::Format(_)));
+        plan.before_mount.into_iter().try_for_each(|step| self.run_step(step))?;
+        let (mut outcome, mut mount) =
+            (Outcome { formatted, ..Outcome::default() }, self.mount(context)?);
+        for step in plan.after_mount {
+            (outcome, mount) = outcome.then(self.run_optional_step(step, mount)?).split();
         }
-        checked?;
-    } else if needs_check {
-        return Err(Error::NeedsCheck);
+        Ok(outcome.with_value((plan.filesystem, mount)))
     }
-    backing.update_history(stack.history_key(), &|it| {
-        *it = History { used: true, failed_growth: it.failed_growth, ..History::default() }
-    })?;
 
-    let mut mounted = mount_now(prepared)?;
-    if !mode.read_only && !mode.mount_only {
-        let root = mounted.root(device.node.number)?;
-        match growth::grow_online(stack, filesystem, &root) {
-            Err(Error::Filesystem(filesystem::Error::NotOnline(_))) if may_repair => {
-                drop((root, mounted));
-                outcome = outcome.then(growth::grow_offline(stack, &unmounted)?);
-                mounted = mount_now(prepare(filesystem)?)?;
+    fn run_step(&self, step: Step) -> Result<(), Error> {
+        let (volume @ Volume { id, backing, .. }, device) = (self.stack.volume, self.stack.top());
+        let repair = || fsck::repair(volume, &self.unmounted, self.is_short_of_space);
+        match step {
+            Step::Format(proof) => {
+                let _udev = self.stack.bottom().lock_against_udev();
+                let record_intent = |intent| Ok(backing.record_format_intent(id, device, intent)?);
+                self.unmounted.format(proof, &self.want.format, record_intent)
             }
-            grown => outcome = outcome.then(Outcome::of_optional(NOT_GROWN, grown)),
+            Step::EraseMarker => Ok(backing.erase_format_marker(device)?),
+            Step::ReplayJournal => self.mount(self.mount_context()?).map(drop),
+            Step::RepairIfErrorsRemain { had_errors } => {
+                let has_errors = self.unmounted.read_superblock()?.map(|it| it.has_errors);
+                if has_errors.unwrap_or(had_errors) { repair() } else { Ok(()) }
+            }
+            Step::Repair => repair(),
+            Step::RepairInterruptedGrowth => {
+                let repaired = repair();
+                // The growth would do the same damage again once an operator has repaired this.
+                if let Err(Error::Filesystem(filesystem::Error::NeedsRepair { .. })) = repaired {
+                    growth::record_failure(self.stack)?;
+                }
+                repaired
+            }
+            Step::SetUsedFlag => Ok(backing.update_history(self.stack.history_key(), &|it| {
+                *it = History { used: true, failed_growth: it.failed_growth, ..History::default() }
+            })?),
         }
     }
-    if may_repair {
-        let consequence = "the image is not wholly allocated";
-        outcome = outcome.then(Outcome::of_optional(consequence, backing.reallocate(id)));
+
+    /// The outcome's value is the mount, which is a new one after an offline growth.
+    fn run_optional_step(
+        &self,
+        step: OptionalStep,
+        mount: DetachedMount,
+    ) -> Result<Outcome<DetachedMount>, Error> {
+        let Volume { id, backing, .. } = self.stack.volume;
+        if step == OptionalStep::Reallocate {
+            let consequence = "the image is not wholly allocated";
+            return Ok(Outcome::of_optional(consequence, backing.reallocate(id)).with_value(mount));
+        }
+        let open = mount.root(self.stack.top().node.number)?;
+        match growth::grow_online(self.stack, self.unmounted.filesystem, &open) {
+            Err(Error::Filesystem(filesystem::Error::NotOnline(_)))
+                if step == OptionalStep::GrowOnlineOrOffline =>
+            {
+                drop((open, mount));
+                let outcome = growth::grow_offline(self.stack, &self.unmounted)?;
+                Ok(outcome.with_value(self.mount(self.mount_context()?)?))
+            }
+            grown => Ok(Outcome::of_optional(NOT_GROWN, grown).with_value(mount)),
+        }
     }
-    Ok(outcome.with_value((filesystem, mounted)))
+
+    /// Has the kernel accept the mount options, without touching the device.
+    fn mount_context(&self) -> Result<MountContext, Error> {
+        let (filesystem, options) = (self.unmounted.filesystem, &self.want.options);
+        check_mount_options(self.stack.volume, options, filesystem)?;
+        let ours = filesystem.own_mount_options(self.properties.is_preallocated);
+        Ok(MountContext::new(filesystem.name(), ours, options, self.mode.read_only)?)
+    }
+
+    fn mount(&self, context: MountContext) -> Result<DetachedMount, Error> {
+        // Someone may have begun a repair while a tool ran.
+        self.stack.volume.backing.check_no_other_writer(self.stack.volume.id)?;
+        Ok(context.mount(self.stack.top())?)
+    }
 }
 
 /// The kernel and the tools see a full pool only as I/O errors, and their advice would mislead.

@@ -102,7 +102,7 @@ impl Problem {
 
     pub fn of_filesystem(condition: Condition) -> Option<Self> {
         let (reason, what) = match condition {
-            Condition::Sound => return None,
+            Condition::Healthy => return None,
             Condition::ShutDown => (Reason::FilesystemShutDown, "has shut down".into()),
             Condition::ForcedReadOnly => {
                 (Reason::FilesystemReadOnly, "has been forced read-only".into())

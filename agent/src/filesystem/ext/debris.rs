@@ -1,13 +1,14 @@
 //! Recognises what mke2fs writes before the primary superblock, which it writes last.
 //!
 //! Only the superblocks carry the UUID, and the geometry may not be on the disk yet. So the rest is
-//! known by its form: each structure as a new, empty filesystem has it.
+//! known by its contents: each structure as a new, empty filesystem has it.
 
 use uuid::Uuid;
 
-use super::{Journal, SUPERBLOCK_AT, SUPERBLOCK_BYTES, Superblock};
+use super::superblock::{ExtSuperblock, SUPERBLOCK_AT, SUPERBLOCK_BYTES, parse_journal};
 use crate::filesystem::debris::DebrisKind;
 use crate::filesystem::field;
+use crate::filesystem::scan::Journal;
 use crate::sys::direct::is_zero;
 
 /// The smallest block. Every structure starts on a multiple of it.
@@ -18,15 +19,15 @@ const MIN_GROUP_BLOCKS: u64 = 256;
 
 /// `None` unless the format that was given `uuid` would write such bytes at `offset`, on a device of
 /// `size` bytes.
-pub fn form(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> Option<DebrisKind> {
+pub fn classify(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> Option<DebrisKind> {
     // The boot sectors are zeroed, and anything in the primary's place is a damaged superblock.
     if offset < (SUPERBLOCK_AT + SUPERBLOCK_BYTES) as u64 {
         return None;
     }
     let (body, max_block) = (&unit[..UNIT - TRAILER], size / UNIT as u64);
-    let blocks: Vec<_> = unit.chunks(4).map(|it| long(it, 0)).filter(|&it| it != 0).collect();
-    let is_distinctive = Superblock::parse(unit).is_some_and(|it| it.uuid == uuid)
-        || Journal::parse(unit) == Journal::Fresh && unit[48..64] == *uuid.as_bytes()
+    let blocks: Vec<_> = unit.chunks(4).map(|it| u32_at(it, 0)).filter(|&it| it != 0).collect();
+    let is_distinctive = ExtSuperblock::parse(unit).is_some_and(|it| it.uuid == uuid)
+        || parse_journal(unit) == Journal::Fresh && unit[48..64] == *uuid.as_bytes()
         || [32, 64].into_iter().any(|len| unit.chunks(len).all(|it| is_descriptor(it, max_block)))
         || is_list_of_backups(&blocks, offset, max_block)
         || unit.chunks(128).all(is_part_of_reserved_inode)
@@ -41,11 +42,11 @@ pub fn form(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> Option<Deb
     }
 }
 
-fn short(bytes: &[u8], at: usize) -> usize {
+fn u16_at(bytes: &[u8], at: usize) -> usize {
     u16::from_le_bytes(field(bytes, at)).into()
 }
 
-fn long(bytes: &[u8], at: usize) -> u64 {
+fn u32_at(bytes: &[u8], at: usize) -> u64 {
     u32::from_le_bytes(field(bytes, at)).into()
 }
 
@@ -57,10 +58,10 @@ fn is_bitmap(unit: &[u8]) -> bool {
 
 /// Unused, or with the places of a group's two bitmaps and its inode table.
 fn is_descriptor(entry: &[u8], max_block: u64) -> bool {
-    let high = |at| if entry.len() == 64 { long(entry, 32 + at) << 32 } else { 0 };
-    let [blocks, inodes, table] = [0, 4, 8].map(|at| long(entry, at) | high(at));
+    let high = |at| if entry.len() == 64 { u32_at(entry, 32 + at) << 32 } else { 0 };
+    let [blocks, inodes, table] = [0, 4, 8].map(|at| u32_at(entry, at) | high(at));
     let (directories, flags, snapshot_bitmap) =
-        (short(entry, 16), short(entry, 18), long(entry, 20));
+        (u16_at(entry, 16), u16_at(entry, 18), u32_at(entry, 20));
     is_zero(entry)
         || [blocks, inodes, table].iter().all(|block| (1..max_block).contains(block))
             && blocks != inodes
@@ -95,7 +96,7 @@ fn is_block_list(blocks: &[u64], max_block: u64) -> bool {
 /// The first 128 bytes of the root, lost+found, the journal or another reserved inode; or the extra
 /// fields that follow them.
 fn is_part_of_reserved_inode(part: &[u8]) -> bool {
-    let (mode, links) = (short(part, 0), short(part, 26));
+    let (mode, links) = (u16_at(part, 0), u16_at(part, 26));
     // The owner, the time of deletion, the group, the generation and the attribute block.
     let is_new = [2..4, 20..26, 100..108].into_iter().all(|unset| is_zero(&part[unset]));
     match mode {
@@ -112,8 +113,8 @@ fn is_part_of_reserved_inode(part: &[u8]) -> bool {
 fn is_new_directory(mut body: &[u8]) -> bool {
     while !is_zero(body) {
         let Some(header) = body.get(..8) else { return false };
-        let (len, name_end) = (short(header, 4).min(body.len()), 8 + usize::from(header[6]));
-        let entry = (long(header, 0), body.get(8..name_end).unwrap_or(b"?"));
+        let (len, name_end) = (u16_at(header, 4).min(body.len()), 8 + usize::from(header[6]));
+        let entry = (u32_at(header, 0), body.get(8..name_end).unwrap_or(b"?"));
         let is_known = matches!(entry, (0, b"") | (2 | 11, b"." | b".." | b"lost+found"));
         if !is_known || !body.get(name_end..len).is_some_and(is_zero) {
             return false;
@@ -125,5 +126,5 @@ fn is_new_directory(mut body: &[u8]) -> bool {
 
 /// The map of a journal with more extents than its inode holds.
 fn is_extent_node(body: &[u8]) -> bool {
-    short(body, 0) == 0xF30A && body.get(12 * (1 + short(body, 2))..).is_some_and(is_zero)
+    u16_at(body, 0) == 0xF30A && body.get(12 * (1 + u16_at(body, 2))..).is_some_and(is_zero)
 }

@@ -1,13 +1,13 @@
 //! How far an ext filesystem can grow. The kernel's ioctl trusts its caller to have made the checks
 //! that resize2fs makes: given more than 2^32 blocks without `64bit`, it destroys the superblock.
 
-use super::Superblock;
+use super::superblock::ExtSuperblock;
 use crate::filesystem::Limit;
 
-impl Superblock {
+impl ExtSuperblock {
     /// The blocks that it should have on a device of `size` bytes, if that is more than it has.
-    pub fn growth(&self, size: u64) -> Option<u64> {
-        let blocks = self.usable(self.room(size).min(self.max_blocks().0));
+    pub fn blocks_to_fill(&self, size: u64) -> Option<u64> {
+        let blocks = self.usable_blocks(self.device_blocks(size).min(self.max_blocks().0));
         (blocks > self.blocks).then_some(blocks)
     }
 
@@ -16,7 +16,7 @@ impl Superblock {
         let (max_blocks, cause) = self.max_blocks();
         let max_blocks = max_blocks.max(self.blocks);
         // 2^32 - 1 blocks count as filling a device of 2^32.
-        let is_short = self.usable(self.room(size)) > max_blocks.saturating_add(1);
+        let is_short = self.usable_blocks(self.device_blocks(size)) > max_blocks.saturating_add(1);
         is_short.then(|| Limit { bytes: max_blocks.saturating_mul(self.block_size), cause })
     }
 
@@ -25,8 +25,8 @@ impl Superblock {
     /// Once the blocks reserved for group descriptors run out, resize2fs moves whatever follows
     /// them. It fails halfway if it has to move an indirect block beyond the filesystem's old end,
     /// as it does in a small or full one. So a first step adds all the room that needs no move.
-    pub fn offline_step(&self, size: u64) -> Option<u64> {
-        let (blocks, unmoved) = (self.growth(size)?, self.max_blocks_without_moves());
+    pub fn next_offline_size(&self, size: u64) -> Option<u64> {
+        let (blocks, unmoved) = (self.blocks_to_fill(size)?, self.max_blocks_without_moves());
         Some(if unmoved > self.blocks { blocks.min(unmoved) } else { blocks })
     }
 
@@ -37,7 +37,7 @@ impl Superblock {
         }
         let added =
             self.descriptor_blocks(blocks).saturating_sub(self.descriptor_blocks(self.blocks));
-        let backups = self.backups(self.groups(self.blocks));
+        let backups = self.backup_count(self.groups(self.blocks));
         // The last flex group is filled up with new groups' tables before anything is moved.
         let tables =
             backups.saturating_add(self.flex_groups).saturating_mul(self.inode_table_blocks + 2);
@@ -49,7 +49,7 @@ impl Superblock {
     pub fn bytes_written_to_reach(&self, blocks: u64) -> u64 {
         let groups = self.groups(blocks);
         let each = if self.lazy_inode_tables { 2 } else { 2 + self.inode_table_blocks };
-        let descriptors = self.descriptor_blocks(blocks).saturating_mul(self.backups(groups));
+        let descriptors = self.descriptor_blocks(blocks).saturating_mul(self.backup_count(groups));
         let added = groups.saturating_sub(self.groups(self.blocks)).saturating_mul(each);
         added.saturating_add(descriptors).saturating_mul(self.block_size)
     }
@@ -67,7 +67,7 @@ impl Superblock {
 
     fn max_blocks(&self) -> (u64, &'static str) {
         let descriptor_groups =
-            self.group_blocks.saturating_sub(self.first_block) * self.block_descriptors();
+            self.group_blocks.saturating_sub(self.first_block) * self.descriptors_per_block();
         let limits = [
             (
                 self.has_unknown_features,
@@ -77,12 +77,12 @@ impl Superblock {
             (!self.is_64bit, u32::MAX.into(), "it lacks the 64bit feature"),
             (
                 !self.meta_bg,
-                self.end_of(descriptor_groups),
+                self.blocks_in_groups(descriptor_groups),
                 "its group descriptors must fit in one block group",
             ),
         ];
         let inode_groups = u64::from(u32::MAX) / self.group_inodes.max(1);
-        let by_inodes = (self.end_of(inode_groups), "it can have 2^32 inodes at most");
+        let by_inodes = (self.blocks_in_groups(inode_groups), "it can have 2^32 inodes at most");
         let applying = limits
             .into_iter()
             .filter_map(|(applies, blocks, cause)| applies.then_some((blocks, cause)));
@@ -94,16 +94,16 @@ impl Superblock {
             return u64::MAX;
         }
         let tables = self.descriptor_blocks(self.blocks).saturating_add(self.reserved_table_blocks);
-        self.end_of(tables.saturating_mul(self.block_descriptors()))
+        self.blocks_in_groups(tables.saturating_mul(self.descriptors_per_block()))
     }
 
     /// A device's size in blocks, rounded down to pages as resize2fs does.
-    fn room(&self, size: u64) -> u64 {
+    fn device_blocks(&self, size: u64) -> u64 {
         (size - size % rustix::param::page_size() as u64) / self.block_size
     }
 
     /// Leaves out part of a cluster, and a last group that is too small for its own metadata.
-    fn usable(&self, blocks: u64) -> u64 {
+    fn usable_blocks(&self, blocks: u64) -> u64 {
         let blocks = blocks - blocks % self.cluster_blocks;
         let in_groups = blocks.saturating_sub(self.first_block);
         let (last, tail) = (in_groups / self.group_blocks, in_groups % self.group_blocks);
@@ -116,17 +116,17 @@ impl Superblock {
         blocks.saturating_sub(self.first_block).div_ceil(self.group_blocks)
     }
 
-    fn end_of(&self, groups: u64) -> u64 {
+    fn blocks_in_groups(&self, groups: u64) -> u64 {
         groups.saturating_mul(self.group_blocks).saturating_add(self.first_block)
     }
 
     /// How many group descriptors a block holds.
-    fn block_descriptors(&self) -> u64 {
+    fn descriptors_per_block(&self) -> u64 {
         (self.block_size / self.descriptor_size.max(32)).max(1)
     }
 
     fn descriptor_blocks(&self, blocks: u64) -> u64 {
-        self.groups(blocks).div_ceil(self.block_descriptors())
+        self.groups(blocks).div_ceil(self.descriptors_per_block())
     }
 
     fn has_backup(&self, group: u64) -> bool {
@@ -135,7 +135,7 @@ impl Superblock {
     }
 
     /// At most this many of the first `groups` groups have a copy of the descriptors.
-    fn backups(&self, groups: u64) -> u64 {
+    fn backup_count(&self, groups: u64) -> u64 {
         let powers = [3, 5, 7].map(|base| u64::from(groups.max(1).ilog(base)));
         if self.sparse_super { 2 + powers.iter().sum::<u64>() } else { groups }
     }
@@ -150,8 +150,8 @@ mod tests {
     const TIB: u64 = 1 << 40;
 
     /// 1 GiB, as we make it.
-    fn ext4() -> Superblock {
-        Superblock {
+    fn ext4() -> ExtSuperblock {
+        ExtSuperblock {
             block_size: 4096,
             blocks: 8 * 32768,
             free_blocks: 7 * 32768,
@@ -163,7 +163,7 @@ mod tests {
             cluster_blocks: 1,
             inode_table_blocks: 512,
             descriptor_size: 64,
-            ..Superblock::default()
+            ..ExtSuperblock::default()
         }
     }
 
@@ -177,15 +177,15 @@ mod tests {
             (2048, Some(2048 * 256)),
         ];
         for (mebibytes, blocks) in cases {
-            assert_eq!(ext4().growth(mebibytes * MIB), blocks, "{mebibytes}");
+            assert_eq!(ext4().blocks_to_fill(mebibytes * MIB), blocks, "{mebibytes}");
         }
     }
 
     #[test]
     fn growth_stops_at_each_limit_that_resize2fs_knows() {
-        let narrow = Superblock { is_64bit: false, descriptor_size: 32, ..ext4() };
-        let few_inodes = Superblock { group_inodes: 32, ..ext4() };
-        let small_blocks = Superblock {
+        let narrow = ExtSuperblock { is_64bit: false, descriptor_size: 32, ..ext4() };
+        let few_inodes = ExtSuperblock { group_inodes: 32, ..ext4() };
+        let small_blocks = ExtSuperblock {
             block_size: 1024,
             first_block: 1,
             group_blocks: 8192,
@@ -194,17 +194,22 @@ mod tests {
         let cases = [
             (narrow.clone(), 16 * TIB, Some((1 << 32) - 1), None),
             (narrow.clone(), 16_400 * GIB, Some((1 << 32) - 1), Some("64bit")),
-            (Superblock { blocks: (1 << 32) - 1, ..narrow }, 17 * TIB, None, Some("64bit")),
+            (ExtSuperblock { blocks: (1 << 32) - 1, ..narrow }, 17 * TIB, None, Some("64bit")),
             (ext4(), 17 * TIB, Some(17 << 28), None),
             (ext4(), 65 * TIB, Some(524_287 * 32768), Some("inodes")),
             (few_inodes.clone(), 300 * TIB, Some(256 << 28), Some("descriptors")),
-            (Superblock { meta_bg: true, ..few_inodes }, 300 * TIB, Some(300 << 28), None),
+            (ExtSuperblock { meta_bg: true, ..few_inodes }, 300 * TIB, Some(300 << 28), None),
             (small_blocks, 2 * TIB, Some(8191 * 16 * 8192 + 1), Some("descriptors")),
-            (Superblock { has_unknown_features: true, ..ext4() }, 2 * GIB, None, Some("feature")),
-            (Superblock { has_unknown_features: true, ..ext4() }, GIB, None, None),
+            (
+                ExtSuperblock { has_unknown_features: true, ..ext4() },
+                2 * GIB,
+                None,
+                Some("feature"),
+            ),
+            (ExtSuperblock { has_unknown_features: true, ..ext4() }, GIB, None, None),
         ];
         for (superblock, size, blocks, cause) in cases {
-            assert_eq!(superblock.growth(size), blocks, "{size} {superblock:?}");
+            assert_eq!(superblock.blocks_to_fill(size), blocks, "{size} {superblock:?}");
             let limit = superblock.limit(size).map(|limit| limit.cause);
             assert_eq!(limit.is_some(), cause.is_some(), "{size} {superblock:?}");
             assert!(
@@ -216,27 +221,27 @@ mod tests {
 
     #[test]
     fn an_offline_growth_takes_the_room_that_needs_no_move_first() {
-        let small = Superblock {
+        let small = ExtSuperblock {
             blocks: 16384,
             free_blocks: 14319,
             reserved_table_blocks: 7,
             inode_table_blocks: 1024,
             ..ext4()
         };
-        assert_eq!(small.offline_step(60 * GIB), Some(60 << 18));
-        assert_eq!(small.offline_step(65 * GIB), Some(64 << 18));
+        assert_eq!(small.next_offline_size(60 * GIB), Some(60 << 18));
+        assert_eq!(small.next_offline_size(65 * GIB), Some(64 << 18));
         let has_room =
-            |it: &Superblock, gibibytes: u64| it.bytes_lacking_to_reach(gibibytes << 18) == 0;
+            |it: &ExtSuperblock, gibibytes: u64| it.bytes_lacking_to_reach(gibibytes << 18) == 0;
         assert!(has_room(&small, 64) && !has_room(&small, 65));
 
-        let grown = Superblock {
+        let grown = ExtSuperblock {
             blocks: 64 << 18,
             free_blocks: 60 << 18,
             reserved_table_blocks: 0,
             ..small
         };
-        assert_eq!(grown.offline_step(65 * GIB), Some(65 << 18));
+        assert_eq!(grown.next_offline_size(65 * GIB), Some(65 << 18));
         assert!(has_room(&grown, 65));
-        assert!(!has_room(&Superblock { free_blocks: 1000, ..grown }, 65));
+        assert!(!has_room(&ExtSuperblock { free_blocks: 1000, ..grown }, 65));
     }
 }

@@ -1,0 +1,235 @@
+//! ext4 and ext3. The files in `ext/` hold what is too long for this one, and are private to it.
+
+mod debris;
+mod limits;
+#[cfg(test)]
+mod property_tests;
+mod resize;
+mod superblock;
+
+use std::io;
+use std::ops::RangeInclusive;
+
+use uuid::Uuid;
+
+use self::superblock::{ExtSuperblock, SUPERBLOCK_AT};
+use super::debris::{DebrisKind, DebrisPiece};
+use super::direct_file::DirectFile;
+use super::driver::{Driver, Family, Leftovers, MkfsRequest, Superblock};
+use super::scan::{Backup, Journal};
+use super::{Error, Filesystem, MIB, MountedFilesystem, UnmountedDevice};
+use crate::crash;
+use crate::device::DeviceInstance;
+use crate::sys::{Failure, read_attribute};
+use crate::tool::Tool;
+
+pub const EXT4: Filesystem = Filesystem(&Ext::Ext4);
+pub const EXT3: Filesystem = Filesystem(&Ext::Ext3);
+
+const FAMILY: Family = Family { name: "ext", repair_program: "e2fsck" };
+const E2FSCK: Tool = e2fsprogs("e2fsck");
+/// It has no flag for its version. It prints that before its usage, and then fails.
+const RESIZE2FS: Tool = Tool { version_arguments: &[], ..e2fsprogs("resize2fs") };
+
+#[rustfmt::skip]
+const MOUNT_OPTIONS: &[&str] = &[
+    "acl", "user_xattr", "discard", "nodiscard", "barrier", "barrier=0", "barrier=1", "nobarrier",
+    "commit=", "data=ordered", "data=journal", "data=writeback", "data_err=abort",
+    "data_err=ignore", "errors=remount-ro", "errors=continue", "delalloc", "nodelalloc",
+    "auto_da_alloc", "noauto_da_alloc", "dioread_lock", "dioread_nolock", "journal_checksum",
+    "nojournal_checksum", "journal_async_commit", "journal_ioprio=", "init_itable", "init_itable=",
+    "noinit_itable", "inode_readahead_blks=", "max_batch_time=", "min_batch_time=", "stripe=",
+    "block_validity", "noblock_validity", "grpid", "bsdgroups", "nogrpid", "sysvgroups", "resuid=",
+    "resgid=", "quota", "noquota", "usrquota", "grpquota", "prjquota", "nombcache",
+];
+
+/// Spelt out, so that a newer mke2fs adds nothing that Linux 5.14 or its e2fsck would not know.
+const EXT3_FEATURES: &str =
+    "none,has_journal,ext_attr,resize_inode,dir_index,filetype,sparse_super,large_file";
+const EXT4_FEATURES: &str = "extent,64bit,flex_bg,huge_file,dir_nlink,extra_isize,metadata_csum";
+
+const fn e2fsprogs(name: &'static str) -> Tool {
+    Tool { name, package: "e2fsprogs", version_arguments: &["-V"] }
+}
+
+#[derive(PartialEq)]
+enum Ext {
+    Ext4,
+    Ext3,
+}
+
+impl Driver for Ext {
+    fn name(&self) -> &'static str {
+        if *self == Self::Ext4 { "ext4" } else { "ext3" }
+    }
+
+    fn family(&self) -> Family {
+        FAMILY
+    }
+
+    fn allowed_mount_options(&self) -> &'static [&'static str] {
+        MOUNT_OPTIONS
+    }
+
+    /// The superblock could otherwise ask for a kernel panic on errors. And zeroing the inode tables
+    /// would punch holes in a preallocated image.
+    fn own_mount_options(&self, is_preallocated: bool) -> &'static [&'static str] {
+        if is_preallocated {
+            &["errors=remount-ro", "noinit_itable"]
+        } else {
+            &["errors=remount-ro"]
+        }
+    }
+
+    fn error_count(&self, device: &DeviceInstance) -> u64 {
+        let count = read_attribute(format!("/sys/fs/ext4/{}/errors_count", device.name));
+        count.ok().and_then(|count| count.parse().ok()).unwrap_or(0)
+    }
+
+    fn has_stopped_writes(&self, device: &DeviceInstance) -> bool {
+        let options = read_attribute(format!("/proc/fs/ext4/{}/options", device.name));
+        options.unwrap_or_default().lines().any(|option| matches!(option, "emergency_ro" | "abort"))
+    }
+
+    fn parse_primary(&self, head: &[u8]) -> Option<Superblock> {
+        let ExtSuperblock { uuid, has_errors, needs_replay, fingerprint, .. } =
+            ExtSuperblock::parse(head.get(SUPERBLOCK_AT..)?).filter(|it| it.checksum_ok)?;
+        Some(Superblock {
+            family: FAMILY,
+            uuid,
+            in_progress: false,
+            has_errors,
+            needs_replay,
+            fingerprint,
+        })
+    }
+
+    fn parse_backup(&self, bytes: &[u8], offset: u64) -> Option<Backup> {
+        let ExtSuperblock { uuid, block_size, is_ext4, .. } = ExtSuperblock::parse(bytes)?;
+        Some(Backup {
+            offset,
+            name: if is_ext4 { "an ext4 backup superblock" } else { "an ext3 backup superblock" },
+            advice: format!("check it with e2fsck -b {} -B {block_size}", offset / block_size),
+            filesystem: Some((FAMILY, uuid)),
+        })
+    }
+
+    /// Those of the first few groups that have one, for each usual block size.
+    fn backup_offsets(&self, _size: u64) -> Vec<u64> {
+        let offsets = |block: u64| [1, 3, 5, 7, 9].map(|group| group * 8 * block * block);
+        [1024, 2048, 4096].into_iter().flat_map(offsets).collect()
+    }
+
+    fn mkfs(&self) -> Tool {
+        e2fsprogs(if *self == Self::Ext4 { "mkfs.ext4" } else { "mkfs.ext3" })
+    }
+
+    /// Below 8 MiB mke2fs silently leaves out the journal.
+    fn minimum_size(&self) -> u64 {
+        16 * MIB
+    }
+
+    fn optional_format_options(&self) -> &'static [&'static str] {
+        match self {
+            Self::Ext4 => {
+                &["bytes_per_inode", "inode_count", "bigalloc", "cluster_size", "encryption"]
+            }
+            Self::Ext3 => &["bytes_per_inode", "inode_count"],
+        }
+    }
+
+    fn inode_sizes(&self, block_size: u64) -> RangeInclusive<u64> {
+        128..=block_size
+    }
+
+    fn mkfs_arguments(&self, request: MkfsRequest<'_>) -> Vec<String> {
+        let MkfsRequest { uuid, options, is_zeroed, .. } = request;
+        let features = [
+            (true, EXT3_FEATURES),
+            (*self == Self::Ext4, EXT4_FEATURES),
+            (options.bigalloc, "bigalloc"),
+            (options.encryption, "encrypt"),
+        ];
+        let features: Vec<_> =
+            features.iter().filter(|(on, _)| *on).map(|(_, names)| *names).collect();
+        let extended = if is_zeroed { "nodiscard,lazy_journal_init=1" } else { "nodiscard" };
+        let numbers = [
+            ("-b", options.block_size.or(Some(4096))),
+            ("-I", options.inode_size.or(Some(256))),
+            ("-i", options.bytes_per_inode),
+            ("-N", options.inode_count),
+            ("-C", options.cluster_size),
+        ];
+        let (uuid, features) = (uuid.to_string(), features.join(","));
+        let fixed = ["-F", "-q", "-m", "0", "-U", &uuid, "-E", extended, "-O", &features];
+        let numbers =
+            numbers.into_iter().filter_map(|(flag, n)| Some([flag.to_owned(), n?.to_string()]));
+        fixed.into_iter().map(str::to_owned).chain(numbers.flatten()).collect()
+    }
+
+    fn debris_unit(&self) -> usize {
+        debris::UNIT
+    }
+
+    fn classify_debris(&self, piece: DebrisPiece<'_>, uuid: Uuid) -> Option<DebrisKind> {
+        debris::classify(piece.bytes.try_into().ok()?, piece.offset, piece.device_size, uuid)
+    }
+
+    fn read_journal(&self, device: &DirectFile, first_backup: Option<u64>) -> io::Result<Journal> {
+        match first_backup.map(|offset| ExtSuperblock::read_at(device, offset)).transpose()? {
+            Some(Some(backup)) => backup.journal(device),
+            _ => superblock::search_for_journal(device),
+        }
+    }
+
+    /// mke2fs writes the primary superblock last. A marker may be stale, so a filesystem that has
+    /// another UUID, or a journal that has been used, belongs to someone else.
+    fn is_unfinished_format(&self, found: &Leftovers<'_>, uuid: Uuid) -> bool {
+        let backups = &found.scan.backups;
+        let journal_is_unused = match found.scan.journal {
+            Journal::Fresh => true,
+            Journal::Missing => backups.is_empty() || found.is_intent_recorded,
+            Journal::Used => false,
+        };
+        found.signatures.is_empty()
+            && journal_is_unused
+            && backups.iter().all(|backup| backup.filesystem == Some((FAMILY, uuid)))
+    }
+
+    fn fills_device(&self, mounted: &MountedFilesystem<'_>) -> Result<bool, Failure> {
+        let (size, superblock) = (mounted.device.node.size(), resize::live_superblock(mounted)?);
+        Ok(superblock.blocks_to_fill(size).is_none() && superblock.limit(size).is_none())
+    }
+
+    fn bytes_written_by_growth(&self, mounted: &MountedFilesystem<'_>) -> Result<u64, Failure> {
+        let (size, superblock) = (mounted.device.node.size(), resize::live_superblock(mounted)?);
+        Ok(superblock.blocks_to_fill(size).map_or(0, |it| superblock.bytes_written_to_reach(it)))
+    }
+
+    fn grow_online(&self, mounted: &MountedFilesystem<'_>) -> Result<(), Error> {
+        resize::grow_online(mounted)
+    }
+
+    fn offline_tools(&self) -> &'static [Tool] {
+        &[E2FSCK, RESIZE2FS]
+    }
+
+    fn repair(&self, device: &UnmountedDevice<'_>) -> Result<(), Error> {
+        let exit = device.run(&device.program(E2FSCK)?, vec!["-fp".into()], None)?;
+        crash::point("check.ran");
+        match exit.code {
+            // 1 and 2 say that errors were corrected.
+            0..=3 => Ok(()),
+            code if code & 4 != 0 => Err(device.needs_repair(E2FSCK, exit)),
+            _ => Err(device.tool_failed(E2FSCK, exit)),
+        }
+    }
+
+    fn check_can_grow_offline(&self, device: &UnmountedDevice<'_>) -> Result<(), Error> {
+        resize::check_can_grow_offline(device)
+    }
+
+    fn grow_offline(&self, device: &UnmountedDevice<'_>) -> Result<(), Error> {
+        resize::grow_offline(device)
+    }
+}
