@@ -17,14 +17,19 @@ const READ_BYTES: usize = 8 << 10;
 /// path there. h2 finds that malformed and resets the stream before any layer above can mend it.
 pub struct AnyAuthority<S> {
     stream: S,
-    rewriter: Rewriter,
+    rewriter: Option<Rewriter>,
     received: Vec<u8>,
     rewritten: Vec<u8>,
 }
 
 impl<S> AnyAuthority<S> {
     pub fn new(stream: S) -> Self {
-        Self { stream, rewriter: Rewriter::new(), received: Vec::new(), rewritten: Vec::new() }
+        Self { rewriter: Some(Rewriter::new()), ..Self::disabled(stream) }
+    }
+
+    /// Passes every byte through unchanged, without parsing it.
+    pub(super) fn disabled(stream: S) -> Self {
+        Self { stream, rewriter: None, received: Vec::new(), rewritten: Vec::new() }
     }
 }
 
@@ -35,6 +40,9 @@ impl<S: AsyncRead + Unpin> AsyncRead for AnyAuthority<S> {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
+        let Some(rewriter) = &mut this.rewriter else {
+            return Pin::new(&mut this.stream).poll_read(cx, buf);
+        };
         // Nothing more is read or rewritten until the server has taken what is ready, which is
         // what bounds both buffers.
         while this.rewritten.is_empty() {
@@ -47,7 +55,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for AnyAuthority<S> {
                 }
                 this.received.extend_from_slice(chunk.filled());
             }
-            let used = this.rewriter.step(&this.received, &mut this.rewritten)?;
+            let used = rewriter.step(&this.received, &mut this.rewritten)?;
             this.received.drain(..used);
         }
         let count = buf.remaining().min(this.rewritten.len());

@@ -4,7 +4,10 @@
 
 use std::collections::HashSet;
 
-use super::frame::{DATA, END_STREAM, HEAD_BYTES, HEADERS, Head, PREFACE_BYTES, RST_STREAM};
+use super::frame::{
+    CONTINUATION, DATA, END_HEADERS, END_STREAM, HEAD_BYTES, HEADERS, Head, PREFACE_BYTES,
+    RST_STREAM,
+};
 use crate::connections::Activity;
 
 /// Finds the frames in the bytes of one direction.
@@ -41,6 +44,8 @@ pub struct CallTracker {
     incoming: Scanner,
     outgoing: Scanner,
     last_stream: u32,
+    /// A received HEADERS frame whose CONTINUATION frames have not all arrived.
+    unfinished_headers: Option<Head>,
     /// Streams whose request is still arriving.
     receiving: HashSet<u32>,
     /// Streams whose request is whole, and whose reply has not all been sent.
@@ -53,6 +58,7 @@ impl CallTracker {
             incoming: Scanner { head: Vec::new(), skipping: PREFACE_BYTES },
             outgoing: Scanner::default(),
             last_stream: 0,
+            unfinished_headers: None,
             receiving: HashSet::new(),
             answering: HashSet::new(),
         }
@@ -60,6 +66,7 @@ impl CallTracker {
 
     pub fn received(&mut self, mut bytes: &[u8]) {
         while let Some(head) = self.incoming.next(&mut bytes) {
+            let Some(head) = self.join_continuations(head) else { continue };
             if head.kind == HEADERS && head.stream > self.last_stream {
                 self.last_stream = head.stream;
                 self.receiving.insert(head.stream);
@@ -86,6 +93,17 @@ impl CallTracker {
             (true, false) => Activity::Receiving,
             (true, true) => Activity::Idle,
         }
+    }
+
+    /// Holds a HEADERS frame back until its header block is complete, so that half a block never
+    /// counts as a call. Returns any other frame at once.
+    fn join_continuations(&mut self, head: Head) -> Option<Head> {
+        match head.kind {
+            HEADERS => self.unfinished_headers = Some(head),
+            CONTINUATION => {}
+            _ => return Some(head),
+        }
+        self.unfinished_headers.take_if(|_| head.flags & END_HEADERS != 0)
     }
 
     fn forget(&mut self, stream: u32) {
@@ -132,6 +150,7 @@ mod tests {
             tracker.received(&[1; PREFACE_BYTES]);
             for (index, (direction, kind, flags, stream, after)) in steps.into_iter().enumerate() {
                 let (mut frame, before) = (Vec::new(), tracker.activity());
+                let flags = if kind == HEADERS { flags | END_HEADERS } else { flags };
                 Head { length, kind, flags, stream }.write(&mut frame);
                 frame.resize(HEAD_BYTES + length, 1);
                 for chunk in frame.chunks(chunk_bytes) {
@@ -140,6 +159,22 @@ mod tests {
                 }
                 assert_eq!(tracker.activity(), after, "after step {index}");
             }
+        }
+    }
+
+    #[test]
+    fn a_call_starts_only_once_its_header_block_is_complete() {
+        let mut tracker = CallTracker::new();
+        tracker.received(&[1; PREFACE_BYTES]);
+        for (kind, flags, after) in [
+            (HEADERS, END_STREAM, Activity::Idle),
+            (CONTINUATION, 0, Activity::Idle),
+            (CONTINUATION, END_HEADERS, Activity::Busy),
+        ] {
+            let mut frame = Vec::new();
+            Head { length: 0, kind, flags, stream: 1 }.write(&mut frame);
+            tracker.received(&frame);
+            assert_eq!(tracker.activity(), after);
         }
     }
 }

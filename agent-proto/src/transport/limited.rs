@@ -14,7 +14,6 @@ use crate::connections::{ConnectionId, Slot};
 
 /// Tells its limit whether a call is under way, and fails once the limit has taken its slot back.
 pub struct LimitedStream {
-    // This passes on only whole header blocks, so half of one never looks like a call.
     stream: AnyAuthority<UnixStream>,
     calls: CallTracker,
     slot: Slot,
@@ -29,8 +28,15 @@ pub struct ConnectionInfo {
 }
 
 impl LimitedStream {
+    /// For an authorized peer. Any `:authority` is accepted: see [`AnyAuthority`].
     pub fn new(stream: UnixStream, slot: Slot) -> Self {
         Self { stream: AnyAuthority::new(stream), calls: CallTracker::new(), slot }
+    }
+
+    /// For a peer whose calls will all be refused. Its header blocks go to h2 undecoded, and h2
+    /// resets a request whose `:authority` is not a valid host.
+    pub fn without_rewriting(stream: UnixStream, slot: Slot) -> Self {
+        Self { stream: AnyAuthority::disabled(stream), calls: CallTracker::new(), slot }
     }
 
     fn check_slot(&self, cx: &Context<'_>) -> io::Result<()> {

@@ -104,14 +104,18 @@ impl Gate {
     async fn accept_one(&self, listener: &UnixListener) -> io::Result<Option<LimitedStream>> {
         let (stream, _) = listener.accept().await?;
         let uid = stream.peer_cred()?.uid();
+        let is_authorized = self.budget(uid).is_some();
         let budget = self.budget(uid).unwrap_or(&self.strangers);
         let slot = budget.connections.try_admit().await;
         if slot.is_none() {
             self.warn(uid, "closed a connection, as its caller has too many with calls under way");
-        } else if self.budget(uid).is_none() {
+        } else if !is_authorized {
             self.warn(uid, "a uid that is not in allowed_uids has connected");
         }
-        Ok(slot.map(|slot| LimitedStream::new(stream, slot)))
+        // Any local user can connect, so only those who may call get to reach our HPACK decoder.
+        let wrap =
+            if is_authorized { LimitedStream::new } else { LimitedStream::without_rewriting };
+        Ok(slot.map(|slot| wrap(stream, slot)))
     }
 
     /// Any local user can connect, and must not be able to fill the log.

@@ -18,6 +18,8 @@ use rustix::mount::{MountFlags, mount, mount_bind};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
+use crate::http2::Connection;
+
 pub const OTHER_UID: u32 = SHIM_UID + 1;
 
 /// Runs `action` on a thread that has given up root for `uid`.
@@ -83,6 +85,22 @@ fn another_uid_gets_permission_denied_and_cannot_fill_the_log() {
         result.refused(Code::PermissionDenied, &words);
     }
     assert_eq!(node.agent_log().matches(&format!("uid={OTHER_UID}")).count(), 1);
+}
+
+#[test]
+fn the_authority_is_rewritten_only_for_a_uid_that_may_call() {
+    const POOL_STATUS: &str = "/blockagent.v1.Agent/GetPoolStatus";
+    const PROTOCOL_ERROR: u32 = 1;
+    let node = Node::start();
+    let [mut allowed, mut other] =
+        [SHIM_UID, OTHER_UID].map(|uid| as_uid(uid, || Connection::open(&node.api.path)));
+    allowed.start_call(POOL_STATUS);
+    assert_mentions(&allowed.read_reply(), &[node.pool_dir.to_str().unwrap()]);
+
+    // h2 resets the stream because it sees the socket's path, which the rewriter would replace.
+    other.begin_request(POOL_STATUS);
+    assert_eq!(other.read_reset(), PROTOCOL_ERROR);
+    other.ping();
 }
 
 #[test]

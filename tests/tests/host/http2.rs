@@ -69,6 +69,17 @@ impl Connection {
         self.read_until(PING);
     }
 
+    /// The error code with which the server resets the latest call. Panics if it answers instead.
+    pub fn read_reset(&mut self) -> u32 {
+        loop {
+            match self.read_frame() {
+                (RST_STREAM, code) => return u32::from_be_bytes(code.try_into().unwrap()),
+                (HEADERS | GOAWAY, _) => panic!("the server answered, or closed the connection"),
+                _ => {}
+            }
+        }
+    }
+
     fn send_headers(&mut self, method: &str, flags: u8) {
         let fields = [
             [":method", "POST"],
@@ -92,15 +103,21 @@ impl Connection {
 
     fn read_until(&mut self, kind: u8) -> Vec<u8> {
         loop {
-            let mut head = [0; 9];
-            self.socket.read_exact(&mut head).unwrap();
-            let mut payload = vec![0; u16::from_be_bytes([head[1], head[2]]).into()];
-            self.socket.read_exact(&mut payload).unwrap();
-            let is_reset = matches!(head[3], RST_STREAM | GOAWAY);
+            let (found, payload) = self.read_frame();
+            let is_reset = matches!(found, RST_STREAM | GOAWAY);
             assert!(!is_reset, "{} reset the stream or the connection", self.authority);
-            if head[3] == kind {
+            if found == kind {
                 return payload;
             }
         }
+    }
+
+    /// Returns the next frame's type and payload.
+    fn read_frame(&mut self) -> (u8, Vec<u8>) {
+        let mut head = [0; 9];
+        self.socket.read_exact(&mut head).unwrap();
+        let mut payload = vec![0; u16::from_be_bytes([head[1], head[2]]).into()];
+        self.socket.read_exact(&mut payload).unwrap();
+        (head[3], payload)
     }
 }

@@ -96,6 +96,14 @@ fn idle_connections_of_a_uid_that_may_not_call_are_limited_and_it_still_learns_w
 }
 
 #[test]
+fn half_sent_headers_of_a_uid_that_may_not_call_do_not_count_as_calls() {
+    let node = Node::start();
+    let flood = || idle_connections(&node.api.path, POOL_STATUS, Idle::AmidHeaders, 100);
+    let _held = as_uid(OTHER_UID, flood);
+    list(&node, OTHER_UID).refused(Code::PermissionDenied, &["allowed_uids"]);
+}
+
+#[test]
 fn half_sent_requests_do_not_use_up_the_limit_of_calls() {
     let node = Node::start();
     let mut stalled = Connection::open(&node.api.path);
