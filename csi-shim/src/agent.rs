@@ -3,10 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use blockagent_csi::csi;
 use blockagent_proto::silence::Silence;
-use blockagent_proto::{Client, deadline};
+use blockagent_proto::{Client, deadline, v1};
 use tonic::{Request, Response, Status};
 
+use crate::settings::Backend;
+use crate::translate::{field, reply};
+
+#[derive(Clone)]
 pub struct Agent {
     socket: PathBuf,
     client: Client,
@@ -31,6 +36,14 @@ impl Agent {
     }
 }
 
+/// `ask!(call.stage_volume(message))` calls the agent and gives its reply.
+macro_rules! ask {
+    ($call:ident . $rpc:ident ($message:expr)) => {
+        $call.send($message, |mut client, request| async move { client.$rpc(request).await }).await
+    };
+}
+pub(crate) use ask;
+
 pub struct Call<'a> {
     agent: &'a Agent,
     due: Option<Instant>,
@@ -53,18 +66,16 @@ impl Call<'_> {
         let reply = rpc(self.agent.client.clone(), request).await;
         reply.map(Response::into_inner).map_err(|status| relay(&status, &self.agent.socket))
     }
+
+    /// Fails unless the agent answers and can serve this backend's volumes.
+    pub async fn probe(&self, backend: Backend) -> Result<csi::ProbeResponse, Status> {
+        let status = ask!(self.get_node_status(v1::GetNodeStatusRequest::default()))?;
+        reply::probe(&status.checks, backend.kind())
+    }
 }
 
 /// A caller can write a timeout that tonic would panic at writing.
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
-
-/// `ask!(call.stage_volume(message))` calls the agent and gives its reply.
-macro_rules! ask {
-    ($call:ident . $rpc:ident ($message:expr)) => {
-        $call.send($message, |mut client, request| async move { client.$rpc(request).await }).await
-    };
-}
-pub(crate) use ask;
 
 /// With no answer, the work may still be done. Kubelet cleans up after UNAVAILABLE and
 /// DEADLINE_EXCEEDED, but after tonic's UNKNOWN or INTERNAL it would assume nothing is mounted.
@@ -89,7 +100,7 @@ pub async fn logged<T>(
 ) -> Result<Response<T>, Status> {
     let started = Instant::now();
     let result = work.await;
-    let (subject, ms) = (crate::translate::field::quote(subject), started.elapsed().as_millis());
+    let (subject, ms) = (field::quote(subject), started.elapsed().as_millis());
     match &result {
         Ok(_) => tracing::info!(%subject, ms, "{rpc}"),
         // The message can quote a refused mount flag, and goes to the caller in any case.

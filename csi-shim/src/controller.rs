@@ -5,7 +5,8 @@ use blockagent_proto::v1;
 use tonic::{Request, Response, Status};
 
 use crate::agent::{Call, ask, logged};
-use crate::driver::{Backend, Driver};
+use crate::driver::Driver;
+use crate::settings::Backend;
 use crate::translate::{field, offers, pool, reply};
 
 async fn inspect(call: &Call<'_>, id: &str) -> Result<v1::Volume, Status> {

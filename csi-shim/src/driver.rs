@@ -1,136 +1,13 @@
-//! What the shim is: one of three drivers on one node.
-
-use std::collections::HashMap;
-
-use blockagent_csi::csi;
-use blockagent_proto::v1::{VolumeKind, VolumeRef};
-use clap::ValueEnum;
+//! The state that the CSI services share.
 
 use crate::agent::Agent;
 use crate::ebs::NodeFacts;
-use crate::flags::Flags;
-
-pub const LOCAL_TOPOLOGY_KEY: &str = "local.blockagent.io/node";
+use crate::settings::Settings;
 
 /// Implements the CSI services, each in the module of its name.
 pub struct Driver {
     pub settings: Settings,
     pub agent: Agent,
-    /// For `ebs` alone.
+    /// Set only for the `ebs` backend.
     pub ebs: Option<NodeFacts>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Backend {
-    /// local.blockagent.io: volumes in this node's pool
-    Local,
-    /// disk.blockagent.io: attached disks, by the ids that `blockctl devices` shows
-    Disk,
-    /// ebs.csi.aws.com: in place of the EBS node plugin
-    Ebs,
-}
-
-impl Backend {
-    pub const fn driver_name(self) -> &'static str {
-        match self {
-            Self::Local => "local.blockagent.io",
-            Self::Disk => "disk.blockagent.io",
-            Self::Ebs => "ebs.csi.aws.com",
-        }
-    }
-
-    pub fn kind(self) -> VolumeKind {
-        match self {
-            Self::Local => VolumeKind::Pool,
-            Self::Disk | Self::Ebs => VolumeKind::Disk,
-        }
-    }
-
-    pub fn volume(self, id: &str) -> VolumeRef {
-        VolumeRef { id: id.to_owned(), kind: self.kind().into() }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Expansion {
-    /// At any time
-    Online,
-    /// Only while no workload uses it
-    Offline,
-}
-
-/// All that a translation depends on, besides its request.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub backend: Backend,
-    /// `--node-id`, or else the node's name. For `ebs`, kubelet is told what [`NodeFacts`] says.
-    pub node_id: String,
-    pub expansion: Expansion,
-    pub node_expand_only: bool,
-    pub legacy_xfs: bool,
-}
-
-impl Settings {
-    pub fn new(flags: &Flags) -> Result<Self, String> {
-        let node_id = flags.node_id.as_ref().or(flags.node_name.as_ref()).ok_or(
-            "this node has no id; give --node-id, or set CSI_NODE_NAME to its Kubernetes name",
-        )?;
-        check_node_id(flags.backend(), node_id)?;
-        Ok(Self {
-            backend: flags.backend(),
-            node_id: node_id.clone(),
-            expansion: flags.expansion,
-            node_expand_only: flags.node_expand_only,
-            legacy_xfs: flags.legacy_xfs,
-        })
-    }
-
-    /// Where this node's pool is. Only `local` has one.
-    pub fn topology(&self) -> Option<csi::Topology> {
-        let segments = HashMap::from([(LOCAL_TOPOLOGY_KEY.to_owned(), self.node_id.clone())]);
-        (self.backend == Backend::Local).then_some(csi::Topology { segments })
-    }
-}
-
-/// Whether Kubernetes takes it as a label's value, which is what a topology value becomes.
-pub fn is_label_value(text: &str) -> bool {
-    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
-    text.len() <= 63
-        && text.starts_with(alphanumeric)
-        && text.ends_with(alphanumeric)
-        && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
-}
-
-fn check_node_id(backend: Backend, id: &str) -> Result<(), String> {
-    if !(1..=256).contains(&id.len()) {
-        return Err("--node-id must be 1 to 256 bytes; give this node's name".to_owned());
-    }
-    if backend == Backend::Local && !is_label_value(id) {
-        return Err(format!(
-            "--node-id {id:?} cannot be the value of the label {LOCAL_TOPOLOGY_KEY}; use at most \
-             63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
-        ));
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_local_node_id_must_be_a_label_value() {
-        let long = "n".repeat(64);
-        let cases = [
-            (Backend::Local, "ip-10-0-0-1.ec2.internal", true),
-            (Backend::Local, "$(NODE_NAME)", false),
-            (Backend::Local, "node-", false),
-            (Backend::Local, &long, false),
-            (Backend::Disk, &long, true),
-            (Backend::Disk, "", false),
-        ];
-        for (backend, id, valid) in cases {
-            assert_eq!(check_node_id(backend, id).is_ok(), valid, "{id}");
-        }
-    }
 }

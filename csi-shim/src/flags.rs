@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
 
-use crate::driver::{Backend, Expansion, is_label_value};
+use crate::settings::{Backend, Expansion, Settings, check_node_id, is_label_value};
 
 /// Serves CSI by calling blockagent. Needs no privileges and keeps no state.
 #[derive(Debug, Parser)]
@@ -121,6 +121,21 @@ pub struct EbsFlags {
 impl Flags {
     pub fn backend(&self) -> Backend {
         self.backend.unwrap_or(Backend::Ebs)
+    }
+
+    /// Fails, saying what to change, if the flags give no valid node id.
+    pub fn settings(&self) -> Result<Settings, String> {
+        let node_id = self.node_id.as_ref().or(self.node_name.as_ref()).ok_or(
+            "this node has no id; give --node-id, or set CSI_NODE_NAME to its Kubernetes name",
+        )?;
+        check_node_id(self.backend(), node_id)?;
+        Ok(Settings {
+            backend: self.backend(),
+            node_id: node_id.clone(),
+            expansion: self.expansion,
+            node_expand_only: self.node_expand_only,
+            legacy_xfs: self.legacy_xfs,
+        })
     }
 
     /// The flags that were given but have no effect.

@@ -42,7 +42,7 @@ async fn page(path: String, driver: Arc<Driver>, registrar: Arc<Registrar>) -> P
     let call = driver.agent.within(AGENT_DEADLINE);
     let page = match path.as_str() {
         "/healthz" => {
-            let probe = driver.probe_agent(call).await;
+            let probe = call.probe(driver.settings.backend).await;
             probe.map(|_| registrar.refusal().map_or(Page::Healthy, Page::Unavailable))
         }
         "/metrics" => {

@@ -1,20 +1,10 @@
 //! CSI's Identity service.
 
 use blockagent_csi::csi;
-use blockagent_proto::v1;
 use tonic::{Request, Response, Status};
 
-use crate::agent::{Call, ask};
 use crate::driver::Driver;
-use crate::translate::{offers, reply};
-
-impl Driver {
-    /// Fails unless the agent answers and can serve this backend's volumes.
-    pub async fn probe_agent(&self, call: Call<'_>) -> Result<csi::ProbeResponse, Status> {
-        let status = ask!(call.get_node_status(v1::GetNodeStatusRequest::default()))?;
-        reply::probe(&status.checks, self.settings.backend.kind())
-    }
-}
+use crate::translate::offers;
 
 #[tonic::async_trait]
 impl csi::identity_server::Identity for Driver {
@@ -42,6 +32,6 @@ impl csi::identity_server::Identity for Driver {
         request: Request<csi::ProbeRequest>,
     ) -> Result<Response<csi::ProbeResponse>, Status> {
         let (call, _) = self.agent.begin(request);
-        self.probe_agent(call).await.map(Response::new)
+        call.probe(self.settings.backend).await.map(Response::new)
     }
 }

@@ -12,6 +12,7 @@ mod http;
 mod identity;
 mod node;
 mod registrar;
+mod settings;
 mod socket;
 mod translate;
 
@@ -31,10 +32,11 @@ use tokio::task::JoinSet;
 use tonic::service::Routes;
 
 use crate::agent::Agent;
-use crate::driver::{Backend, Driver, Settings};
+use crate::driver::Driver;
 use crate::ebs::{Cluster, NodeFacts};
 use crate::flags::{Command, Flags};
 use crate::registrar::Registrar;
+use crate::settings::Backend;
 
 /// How long calls in progress get after a signal. The agent finishes their work regardless, and
 /// the caller's retry collects the result.
@@ -76,7 +78,7 @@ async fn serve(flags: &Flags, endpoint: &Path) -> io::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let settings = Settings::new(flags).map_err(io::Error::other)?;
+    let settings = flags.settings().map_err(io::Error::other)?;
     let is_ebs = settings.backend == Backend::Ebs;
     let ebs = is_ebs.then(|| NodeFacts::new(flags)).transpose().map_err(io::Error::other)?;
     let driver = Arc::new(Driver { settings, agent: Agent::new(&flags.agent_socket), ebs });
@@ -109,8 +111,8 @@ async fn serve(flags: &Flags, endpoint: &Path) -> io::Result<()> {
     if let Some(dir) = &flags.registration_dir {
         servers.spawn(registrar.serve(dir, stopped)?);
     }
-    if is_ebs && let Some(cluster) = Cluster::new(flags) {
-        tokio::spawn(ebs::remove_startup_taint(cluster, driver));
+    if let (Some(facts), Some(cluster)) = (&driver.ebs, Cluster::new(flags)) {
+        tokio::spawn(ebs::remove_startup_taint(cluster, driver.agent.clone(), facts.volume_limit));
     }
 
     let result = tokio::select! {

@@ -5,7 +5,8 @@ use blockagent_proto::v1;
 use tonic::{Request, Response, Status};
 
 use crate::agent::{Call, ask, logged};
-use crate::driver::{Driver, Expansion};
+use crate::driver::Driver;
+use crate::settings::Expansion;
 use crate::translate::{ebs, field, offers, reply, stage};
 
 impl Driver {

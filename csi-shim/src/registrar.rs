@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use crate::driver::Backend;
+use crate::settings::Backend;
 use crate::socket;
 
 /// Only kubelet calls, and each answer is immediate.

@@ -21,7 +21,7 @@ pub struct NodeFacts {
     instance_id: Option<String>,
     zone: Option<String>,
     /// Zero is no limit.
-    pub(super) volume_limit: u32,
+    pub volume_limit: u32,
     cluster: Option<Cluster>,
 }
 

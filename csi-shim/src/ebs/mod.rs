@@ -11,4 +11,4 @@ pub use drain::wait_for_detach;
 pub use facts::NodeFacts;
 pub use taint::remove_startup_taint;
 
-const DRIVER: &str = crate::driver::Backend::Ebs.driver_name();
+const DRIVER: &str = crate::settings::Backend::Ebs.driver_name();

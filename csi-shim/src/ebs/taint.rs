@@ -1,12 +1,12 @@
 //! Lifts the taint that keeps pods off a new node until its volumes can be mounted.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use super::cluster::{self, Cluster};
-use crate::driver::Driver;
+use crate::agent::Agent;
+use crate::settings::Backend;
 
 const TAINT: &str = "ebs.csi.aws.com/agent-not-ready";
 
@@ -18,10 +18,11 @@ const LONGEST_PAUSE_TAINTED: Duration = Duration::from_secs(4);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const AGENT_DEADLINE: Duration = Duration::from_secs(10);
 
-pub async fn remove_startup_taint(cluster: Cluster, driver: Arc<Driver>) {
+/// `volume_limit` is what NodeGetInfo reports, where zero is no limit.
+pub async fn remove_startup_taint(cluster: Cluster, agent: Agent, volume_limit: u32) {
     let (started, mut pause, mut last_said) = (Instant::now(), FIRST_PAUSE, None);
     loop {
-        let (longest, news) = match attempt(&cluster, &driver).await {
+        let (longest, news) = match attempt(&cluster, &agent, volume_limit).await {
             Ok(None) if started.elapsed() > WATCH_FOR => return,
             Ok(None) => (LONGEST_PAUSE, None),
             Ok(Some(why)) => {
@@ -39,19 +40,23 @@ pub async fn remove_startup_taint(cluster: Cluster, driver: Arc<Driver>) {
 }
 
 /// Says why the taint has to stay, or `None` if the node is without it now.
-async fn attempt(cluster: &Cluster, driver: &Driver) -> Result<Option<String>, cluster::Error> {
+async fn attempt(
+    cluster: &Cluster,
+    agent: &Agent,
+    volume_limit: u32,
+) -> Result<Option<String>, cluster::Error> {
     let taints = cluster.node().await?.spec.taints;
     let kept: Vec<&Value> = taints.iter().filter(|taint| taint["key"] != TAINT).collect();
     if kept.len() == taints.len() {
         return Ok(None);
     }
     // Until the count is there, the scheduler takes the node to have room for any number.
-    let limited = driver.ebs.as_ref().is_some_and(|facts| facts.volume_limit > 0);
+    let limited = volume_limit > 0;
     let entry = cluster.registration().await?;
     if !entry.is_some_and(|entry| !limited || entry["allocatable"]["count"].is_number()) {
         return Ok(Some("kubelet has not registered the driver yet".to_owned()));
     }
-    if let Err(status) = driver.probe_agent(driver.agent.within(AGENT_DEADLINE)).await {
+    if let Err(status) = agent.within(AGENT_DEADLINE).probe(Backend::Ebs).await {
         return Ok(Some(status.message().to_owned()));
     }
     // The test fails the patch if someone else has changed the list, rather than undo their change.

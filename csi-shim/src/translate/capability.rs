@@ -7,7 +7,7 @@ use blockagent_proto::v1::{self, Filesystem, access};
 use tonic::Status;
 
 use super::field::{self, invalid, missing};
-use crate::driver::Backend;
+use crate::settings::Backend;
 
 pub struct Capability {
     pub access: access::Type,

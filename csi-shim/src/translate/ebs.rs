@@ -7,7 +7,7 @@ use blockagent_proto::v1::{self, Filesystem};
 use tonic::Status;
 
 use super::field::{self, Map, invalid, quote};
-use crate::driver::Backend;
+use crate::settings::Backend;
 
 const CONTEXT: &str = "volume_context";
 const ALIAS_PREFIX: &str = "local-ebs://";

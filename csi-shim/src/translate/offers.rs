@@ -3,7 +3,7 @@
 use blockagent_csi::csi::plugin_capability::{self, service, volume_expansion};
 use blockagent_csi::csi::{self, controller_service_capability, node_service_capability};
 
-use crate::driver::{Backend, Expansion, Settings};
+use crate::settings::{Backend, Expansion, Settings};
 
 pub fn plugin(settings: &Settings) -> Vec<csi::PluginCapability> {
     let services: &[service::Type] = match settings.backend {

@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::capability::{self, Capability};
 use super::field::{self, Map, invalid, missing, quote};
-use crate::driver::{Backend, Expansion, LOCAL_TOPOLOGY_KEY, Settings};
+use crate::settings::{Backend, Expansion, LOCAL_TOPOLOGY_KEY, Settings};
 
 const CAPABILITIES: &str = "volume_capabilities";
 

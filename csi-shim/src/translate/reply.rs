@@ -5,7 +5,7 @@ use blockagent_csi::csi::{self, volume_usage::Unit};
 use blockagent_proto::v1::{self, Severity, VolumeKind, source};
 use tonic::Status;
 
-use crate::driver::Settings;
+use crate::settings::Settings;
 
 pub fn signed(count: u64) -> i64 {
     count.try_into().unwrap_or(i64::MAX)

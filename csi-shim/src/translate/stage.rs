@@ -8,7 +8,7 @@ use tonic::Status;
 use super::capability::{self, Capability};
 use super::ebs;
 use super::field::{self, Map};
-use crate::driver::{Backend, Settings};
+use crate::settings::{Backend, Settings};
 
 const CAPABILITY: &str = "volume_capability";
 

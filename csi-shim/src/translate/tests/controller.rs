@@ -1,7 +1,7 @@
 use blockagent_proto::v1;
 
 use super::*;
-use crate::driver::LOCAL_TOPOLOGY_KEY;
+use crate::settings::LOCAL_TOPOLOGY_KEY;
 use crate::translate::pool;
 
 fn request() -> csi::CreateVolumeRequest {

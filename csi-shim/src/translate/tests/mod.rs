@@ -9,7 +9,7 @@ use blockagent_csi::csi::volume_capability::{AccessMode, AccessType, BlockVolume
 use tonic::{Code, Status};
 
 use super::field::Map;
-use crate::driver::{Backend, Expansion, Settings};
+use crate::settings::{Backend, Expansion, Settings};
 
 /// A change to a good request, and a word that its refusal must hold.
 type Spoiler<T> = (fn(&mut T), &'static str);
