@@ -11,11 +11,11 @@ use std::time::Instant;
 
 use tokio::sync::Notify;
 
-/// Kept beyond the limit, so that a new connection outlasts this many newer ones, however many are
-/// busy. That is its time to send a request.
+/// How many connections may be open beyond `max_busy`. A new connection is not evicted until this
+/// many newer ones have arrived, which gives it time to send a request.
 const SPARE_CONNECTIONS: usize = 32;
 
-/// Tells a connection from the others under the same limit.
+/// Identifies a connection within one [`ConnectionLimit`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(u64);
 
@@ -51,7 +51,7 @@ impl Table {
         candidates.map(|(&id, it)| (it.since, id)).min().map(|(_, id)| id)
     }
 
-    /// Those that never made a call go first, since a CSI sidecar exits if it loses its connection.
+    /// Prefers connections that never made a call, since a CSI sidecar exits if it loses its own.
     fn next_to_close(&self) -> Option<ConnectionId> {
         let unused = self.open.values().filter(|it| !it.has_been_busy).count();
         self.longest_idle(|_, it| unused <= SPARE_CONNECTIONS || !it.has_been_busy)
@@ -120,7 +120,7 @@ impl ConnectionLimit {
     }
 }
 
-/// A connection's place under a limit, until this drops or the limit takes it back.
+/// A permit for one connection. It is released when dropped, or when the connection is evicted.
 pub struct Slot {
     limit: Arc<ConnectionLimit>,
     id: ConnectionId,

@@ -7,13 +7,13 @@ use tonic::metadata::MetadataMap;
 /// How long a server may take and still have its answer arrive before the caller gives up.
 /// `None` if the caller set no deadline.
 ///
-/// An answer that says what is being waited for beats the bare timeout that the caller would
-/// otherwise make up for itself.
+/// Answering early lets the server say what it was waiting for. Otherwise the caller would see only
+/// its own generic timeout.
 pub fn time_to_answer(metadata: &MetadataMap) -> Option<Duration> {
     parse(metadata.get("grpc-timeout")?.to_str().ok()?).map(less_margin)
 }
 
-/// Keeps back enough for a quick last step.
+/// Subtracts a safety margin of 10%, and at most 500 ms, which leaves time to send the reply.
 pub fn less_margin(time: Duration) -> Duration {
     time - (time / 10).min(Duration::from_millis(500))
 }

@@ -15,18 +15,19 @@ use tokio::time::{sleep, timeout};
 
 use crate::connections::{Activity, ConnectionLimit};
 
-/// Together these keep the network from using up the descriptors and memory that volumes need.
+/// These three limits keep network clients from using up the descriptors and memory that volumes
+/// need.
 const MAX_BUSY_CONNECTIONS: usize = 32;
-const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
-const LARGEST_REQUEST: usize = 16 << 10;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REQUEST_BYTES: usize = 16 << 10;
 
 pub enum Page {
-    /// In Prometheus's text format.
+    /// Metrics in Prometheus's text format.
     Metrics(String),
     Healthy,
-    /// Says why.
+    /// A 503, with the reason.
     Unavailable(String),
-    /// Says what there is instead.
+    /// A 404, with a hint about which paths exist.
     NotFound(&'static str),
 }
 
@@ -38,7 +39,7 @@ where
     let (page, limit) = (Arc::new(page), ConnectionLimit::new(MAX_BUSY_CONNECTIONS));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // Such as no free descriptor, which would otherwise make this loop spin.
+            // An error such as EMFILE would otherwise make this loop spin.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -48,23 +49,23 @@ where
             // A connection has one request, so it is busy until it closes.
             served.set_activity(Activity::Busy);
             let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
-            answer(is_read.then(|| page(request.uri().path().to_owned())))
+            respond(is_read.then(|| page(request.uri().path().to_owned())))
         });
         let connection = http1::Builder::new()
             .keep_alive(false)
-            .max_buf_size(LARGEST_REQUEST)
+            .max_buf_size(MAX_REQUEST_BYTES)
             .serve_connection(TokioIo::new(stream), service);
         tokio::spawn(async move {
             tokio::select! {
                 biased;
                 () = poll_fn(|cx| slot.poll_evicted(cx)) => {}
-                _ = timeout(LONGEST_CONNECTION, connection) => {}
+                _ = timeout(CONNECTION_TIMEOUT, connection) => {}
             }
         });
     }
 }
 
-async fn answer(page: Option<impl Future<Output = Page>>) -> Result<Response<String>, Infallible> {
+async fn respond(page: Option<impl Future<Output = Page>>) -> Result<Response<String>, Infallible> {
     let mut content_type = "text/plain; charset=utf-8";
     let (status, body) = match page {
         None => (StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n".to_owned()),

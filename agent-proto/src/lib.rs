@@ -1,14 +1,19 @@
-//! The blockagent API, and the little that its three programs share: the Unix transport,
-//! deadlines, connection limits, a small HTTP server, and sizes as people type them.
+//! The blockagent API, and the code that its three programs share: the Unix transport,
+//! deadlines, connection limits, a small HTTP server, and human-readable sizes.
 
 #![forbid(unsafe_code)]
 
 pub mod connections;
 pub mod deadline;
 pub mod http;
-pub mod silence;
 pub mod size;
 pub mod transport;
+
+#[deprecated(note = "moved to `transport`")]
+pub mod silence {
+    #[deprecated(note = "renamed to `transport::TransportError`")]
+    pub type Silence = crate::transport::TransportError;
+}
 
 /// The messages, client and server generated from `proto/agent.proto`.
 pub mod v1 {
@@ -26,4 +31,23 @@ pub type Client = v1::agent_client::AgentClient<tonic::transport::Channel>;
 pub fn client(socket: &std::path::Path) -> Client {
     // A list of every volume outgrows tonic's default of 4 MiB.
     Client::new(transport::channel(socket)).max_decoding_message_size(64 << 20)
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic::Status;
+
+    use crate::transport::{self, AuthorityRewriter, TransportError};
+
+    #[test]
+    fn the_released_names_still_work() {
+        #[expect(deprecated)]
+        let lost = crate::silence::Silence::Lost;
+        assert_eq!(lost, TransportError::Lost);
+        #[expect(deprecated)]
+        let found = TransportError::of(&Status::unknown("transport error"));
+        assert_eq!(found, Some(lost));
+        #[expect(deprecated)]
+        let _: AuthorityRewriter<()> = transport::AnyAuthority::new(());
+    }
 }

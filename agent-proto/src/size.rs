@@ -1,4 +1,4 @@
-//! Sizes as people type and read them.
+//! Parses and formats human-readable sizes, such as `10GiB`.
 
 use std::fmt;
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use blockagent_csi::csi;
-use blockagent_proto::silence::Silence;
+use blockagent_proto::transport::TransportError;
 use blockagent_proto::{Client, deadline, v1};
 use tonic::{Request, Response, Status};
 
@@ -81,12 +81,12 @@ const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 /// DEADLINE_EXCEEDED, but after tonic's UNKNOWN or INTERNAL it would assume nothing is mounted.
 fn relay(status: &Status, socket: &Path) -> Status {
     // A new status, because CSI forbids details.
-    let Some(silence) = Silence::of(status) else {
+    let Some(error) = TransportError::from_status(status) else {
         return Status::new(status.code(), status.message());
     };
-    let message = silence.explain(socket, "--agent-socket");
-    match silence {
-        Silence::TimedOut => Status::deadline_exceeded(message),
+    let message = error.explain(socket, "--agent-socket");
+    match error {
+        TransportError::TimedOut => Status::deadline_exceeded(message),
         _ => Status::unavailable(message),
     }
 }

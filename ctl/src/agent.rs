@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use blockagent_proto::silence::Silence;
+use blockagent_proto::transport::TransportError;
 use blockagent_proto::{Client, v1};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tonic::{Request, Response, Status};
@@ -36,8 +36,8 @@ impl Agent {
     }
 
     pub fn explain(&self, status: &Status) -> Error {
-        Error::Agent(match Silence::of(status) {
-            Some(silence) => silence.explain(&self.socket, "--socket"),
+        Error::Agent(match TransportError::from_status(status) {
+            Some(error) => error.explain(&self.socket, "--socket"),
             None => status.message().to_owned(),
         })
     }

@@ -14,15 +14,15 @@ const READ_BYTES: usize = 8 << 10;
 /// Wraps an accepted stream, and shows the server `:authority: localhost` in every request.
 ///
 /// On a Unix socket, kubelet's registration and gRPC's C core send the socket's percent-encoded
-/// path there. h2 finds that malformed and resets the stream before any layer above can mend it.
-pub struct AnyAuthority<S> {
+/// path there. h2 finds that malformed and resets the stream before any layer above can fix it.
+pub struct AuthorityRewriter<S> {
     stream: S,
     rewriter: Option<Rewriter>,
     received: Vec<u8>,
     rewritten: Vec<u8>,
 }
 
-impl<S> AnyAuthority<S> {
+impl<S> AuthorityRewriter<S> {
     pub fn new(stream: S) -> Self {
         Self { rewriter: Some(Rewriter::new()), ..Self::disabled(stream) }
     }
@@ -33,7 +33,7 @@ impl<S> AnyAuthority<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for AnyAuthority<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for AuthorityRewriter<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -64,7 +64,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for AnyAuthority<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for AnyAuthority<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for AuthorityRewriter<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -94,7 +94,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for AnyAuthority<S> {
     }
 }
 
-impl<S: Connected> Connected for AnyAuthority<S> {
+impl<S: Connected> Connected for AuthorityRewriter<S> {
     type ConnectInfo = S::ConnectInfo;
 
     fn connect_info(&self) -> Self::ConnectInfo {

@@ -1,94 +1,96 @@
 //! Follows the frames of an HTTP/2 connection, to know whether a call is under way.
 //!
-//! The service above cannot tell: it is done with a reply that h2 still holds for a slow reader.
+//! The gRPC service cannot know this: after it returns, h2 may still buffer the reply for a slow
+//! reader.
 
 use std::collections::HashSet;
 
 use super::frame::{
-    CONTINUATION, DATA, END_HEADERS, END_STREAM, HEAD_BYTES, HEADERS, Head, PREFACE_BYTES,
-    RST_STREAM,
+    CONTINUATION, DATA, END_HEADERS, END_STREAM, FRAME_HEADER_BYTES, FrameHeader, HEADERS,
+    PREFACE_BYTES, RST_STREAM,
 };
 use crate::connections::Activity;
 
 /// Finds the frames in the bytes of one direction.
 #[derive(Default)]
-struct Scanner {
-    head: Vec<u8>,
-    /// Bytes left of the preface, or of the payload after a whole `head`.
-    skipping: usize,
+struct FrameScanner {
+    header: Vec<u8>,
+    /// Bytes left of the preface, or of the payload after a whole `header`.
+    bytes_to_skip: usize,
 }
 
-impl Scanner {
-    /// Consumes `bytes` up to the end of the next frame, and returns its head.
-    fn next(&mut self, bytes: &mut &[u8]) -> Option<Head> {
+impl FrameScanner {
+    /// Consumes `bytes` up to the end of the next frame, and returns its header.
+    fn next(&mut self, bytes: &mut &[u8]) -> Option<FrameHeader> {
         loop {
-            let skipped = self.skipping.min(bytes.len());
-            self.skipping -= skipped;
+            let skipped = self.bytes_to_skip.min(bytes.len());
+            self.bytes_to_skip -= skipped;
             *bytes = &bytes[skipped..];
-            if self.skipping > 0 {
+            if self.bytes_to_skip > 0 {
                 return None;
             }
-            if let Some(head) = self.head.first_chunk().map(Head::parse) {
-                self.head.clear();
-                return Some(head);
+            if let Some(header) = self.header.first_chunk().map(FrameHeader::parse) {
+                self.header.clear();
+                return Some(header);
             }
-            let (part, rest) = bytes.split_at((HEAD_BYTES - self.head.len()).min(bytes.len()));
-            self.head.extend(part);
+            let (part, rest) =
+                bytes.split_at((FRAME_HEADER_BYTES - self.header.len()).min(bytes.len()));
+            self.header.extend(part);
             *bytes = rest;
-            self.skipping = Head::parse(self.head.first_chunk()?).length;
+            self.bytes_to_skip = FrameHeader::parse(self.header.first_chunk()?).length;
         }
     }
 }
 
 pub struct CallTracker {
-    incoming: Scanner,
-    outgoing: Scanner,
+    incoming: FrameScanner,
+    outgoing: FrameScanner,
     last_stream: u32,
     /// A received HEADERS frame whose CONTINUATION frames have not all arrived.
-    unfinished_headers: Option<Head>,
+    unfinished_headers: Option<FrameHeader>,
     /// Streams whose request is still arriving.
     receiving: HashSet<u32>,
     /// Streams whose request is whole, and whose reply has not all been sent.
-    answering: HashSet<u32>,
+    responding: HashSet<u32>,
 }
 
 impl CallTracker {
     pub fn new() -> Self {
         Self {
-            incoming: Scanner { head: Vec::new(), skipping: PREFACE_BYTES },
-            outgoing: Scanner::default(),
+            incoming: FrameScanner { header: Vec::new(), bytes_to_skip: PREFACE_BYTES },
+            outgoing: FrameScanner::default(),
             last_stream: 0,
             unfinished_headers: None,
             receiving: HashSet::new(),
-            answering: HashSet::new(),
+            responding: HashSet::new(),
         }
     }
 
     pub fn received(&mut self, mut bytes: &[u8]) {
-        while let Some(head) = self.incoming.next(&mut bytes) {
-            let Some(head) = self.join_continuations(head) else { continue };
-            if head.kind == HEADERS && head.stream > self.last_stream {
-                self.last_stream = head.stream;
-                self.receiving.insert(head.stream);
+        while let Some(header) = self.incoming.next(&mut bytes) {
+            let Some(header) = self.join_continuations(header) else { continue };
+            if header.kind == HEADERS && header.stream > self.last_stream {
+                self.last_stream = header.stream;
+                self.receiving.insert(header.stream);
             }
-            if head.kind == RST_STREAM {
-                self.forget(head.stream);
-            } else if ends_stream(head) && self.receiving.remove(&head.stream) {
-                self.answering.insert(head.stream);
+            if header.kind == RST_STREAM {
+                self.forget(header.stream);
+            } else if ends_stream(header) && self.receiving.remove(&header.stream) {
+                self.responding.insert(header.stream);
             }
         }
     }
 
     pub fn sent(&mut self, mut bytes: &[u8]) {
-        while let Some(head) = self.outgoing.next(&mut bytes) {
-            if head.kind == RST_STREAM || ends_stream(head) {
-                self.forget(head.stream);
+        while let Some(header) = self.outgoing.next(&mut bytes) {
+            if header.kind == RST_STREAM || ends_stream(header) {
+                self.forget(header.stream);
             }
         }
     }
 
     pub fn activity(&self) -> Activity {
-        match (self.answering.is_empty(), self.receiving.is_empty()) {
+        match (self.responding.is_empty(), self.receiving.is_empty()) {
             (false, _) => Activity::Busy,
             (true, false) => Activity::Receiving,
             (true, true) => Activity::Idle,
@@ -97,23 +99,23 @@ impl CallTracker {
 
     /// Holds a HEADERS frame back until its header block is complete, so that half a block never
     /// counts as a call. Returns any other frame at once.
-    fn join_continuations(&mut self, head: Head) -> Option<Head> {
-        match head.kind {
-            HEADERS => self.unfinished_headers = Some(head),
+    fn join_continuations(&mut self, header: FrameHeader) -> Option<FrameHeader> {
+        match header.kind {
+            HEADERS => self.unfinished_headers = Some(header),
             CONTINUATION => {}
-            _ => return Some(head),
+            _ => return Some(header),
         }
-        self.unfinished_headers.take_if(|_| head.flags & END_HEADERS != 0)
+        self.unfinished_headers.take_if(|_| header.flags & END_HEADERS != 0)
     }
 
     fn forget(&mut self, stream: u32) {
         self.receiving.remove(&stream);
-        self.answering.remove(&stream);
+        self.responding.remove(&stream);
     }
 }
 
-fn ends_stream(head: Head) -> bool {
-    matches!(head.kind, DATA | HEADERS) && head.flags & END_STREAM != 0
+fn ends_stream(header: FrameHeader) -> bool {
+    matches!(header.kind, DATA | HEADERS) && header.flags & END_STREAM != 0
 }
 
 #[cfg(test)]
@@ -151,8 +153,8 @@ mod tests {
             for (index, (direction, kind, flags, stream, after)) in steps.into_iter().enumerate() {
                 let (mut frame, before) = (Vec::new(), tracker.activity());
                 let flags = if kind == HEADERS { flags | END_HEADERS } else { flags };
-                Head { length, kind, flags, stream }.write(&mut frame);
-                frame.resize(HEAD_BYTES + length, 1);
+                FrameHeader { length, kind, flags, stream }.write(&mut frame);
+                frame.resize(FRAME_HEADER_BYTES + length, 1);
                 for chunk in frame.chunks(chunk_bytes) {
                     assert_eq!(tracker.activity(), before, "amid step {index}");
                     direction(&mut tracker, chunk);
@@ -172,7 +174,7 @@ mod tests {
             (CONTINUATION, END_HEADERS, Activity::Busy),
         ] {
             let mut frame = Vec::new();
-            Head { length: 0, kind, flags, stream: 1 }.write(&mut frame);
+            FrameHeader { length: 0, kind, flags, stream: 1 }.write(&mut frame);
             tracker.received(&frame);
             assert_eq!(tracker.activity(), after);
         }

@@ -8,35 +8,35 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 use tonic::transport::server::Connected;
 
-use super::AnyAuthority;
+use super::AuthorityRewriter;
 use super::calls::CallTracker;
 use crate::connections::{ConnectionId, Slot};
 
-/// Tells its limit whether a call is under way, and fails once the limit has taken its slot back.
+/// Reports to its limit whether a call is in progress. Reads and writes fail once it is evicted.
 pub struct LimitedStream {
-    stream: AnyAuthority<UnixStream>,
+    stream: AuthorityRewriter<UnixStream>,
     calls: CallTracker,
     slot: Slot,
 }
 
-/// Among the extensions of each request.
+/// tonic adds this to the extensions of each request.
 #[derive(Clone, Copy, Debug)]
 pub struct ConnectionInfo {
     pub id: ConnectionId,
-    /// The caller's, by the kernel's word.
+    /// The peer's uid, from `SO_PEERCRED`.
     pub uid: Option<u32>,
 }
 
 impl LimitedStream {
-    /// For an authorized peer. Any `:authority` is accepted: see [`AnyAuthority`].
+    /// For an authorized peer. Any `:authority` is accepted: see [`AuthorityRewriter`].
     pub fn new(stream: UnixStream, slot: Slot) -> Self {
-        Self { stream: AnyAuthority::new(stream), calls: CallTracker::new(), slot }
+        Self { stream: AuthorityRewriter::new(stream), calls: CallTracker::new(), slot }
     }
 
     /// For a peer whose calls will all be refused. Its header blocks go to h2 undecoded, and h2
     /// resets a request whose `:authority` is not a valid host.
     pub fn without_rewriting(stream: UnixStream, slot: Slot) -> Self {
-        Self { stream: AnyAuthority::disabled(stream), calls: CallTracker::new(), slot }
+        Self { stream: AuthorityRewriter::disabled(stream), calls: CallTracker::new(), slot }
     }
 
     fn check_slot(&self, cx: &Context<'_>) -> io::Result<()> {

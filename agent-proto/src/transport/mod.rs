@@ -2,6 +2,7 @@
 
 mod authority;
 mod calls;
+mod error;
 mod frame;
 mod huffman;
 mod limited;
@@ -16,8 +17,12 @@ use std::path::Path;
 use hyper_util::rt::TokioIo;
 use tonic::transport::{Channel, Endpoint};
 
-pub use authority::AnyAuthority;
+pub use authority::AuthorityRewriter;
+pub use error::TransportError;
 pub use limited::{ConnectionInfo, LimitedStream};
+
+#[deprecated(note = "renamed to `AuthorityRewriter`")]
+pub type AnyAuthority<S> = AuthorityRewriter<S>;
 
 /// A channel that connects at its first call, and again whenever the connection is lost.
 pub fn channel(socket: &Path) -> Channel {

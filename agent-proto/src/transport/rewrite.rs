@@ -11,8 +11,8 @@ use loona_hpack::Decoder;
 use loona_hpack::encoder::encode_integer;
 
 use super::frame::{
-    CONTINUATION, END_HEADERS, END_STREAM, HEAD_BYTES, HEADERS, Head, PADDED, PREFACE_BYTES,
-    PRIORITY,
+    CONTINUATION, END_HEADERS, END_STREAM, FRAME_HEADER_BYTES, FrameHeader, HEADERS, PADDED,
+    PREFACE_BYTES, PRIORITY,
 };
 use super::huffman;
 
@@ -20,21 +20,22 @@ const PRIORITY_BYTES: usize = 5;
 /// The protocol's defaults, which our servers do not raise.
 const MAX_FRAME_BYTES: usize = 16 << 10;
 const MAX_TABLE_BYTES: usize = 4096;
-/// For a block as it arrives, frame heads included, and again once decoded. It is above h2's own
+/// For a block as it arrives, frame headers included, and again once decoded. It is above h2's own
 /// limit, so that merely large metadata fails one call rather than the connection.
 const MAX_BLOCK_BYTES: usize = 32 << 10;
 
 /// A header block whose last frame has not come yet.
-struct Block {
-    first: Head,
+struct HeaderBlock {
+    first: FrameHeader,
     priority: Vec<u8>,
     encoded: Vec<u8>,
     wire_bytes: usize,
 }
 
-impl Block {
-    fn open(first: Head, mut payload: &[u8]) -> io::Result<Self> {
-        let too_short = || refused("a HEADERS frame is too short for its padding or priority");
+impl HeaderBlock {
+    fn open(first: FrameHeader, mut payload: &[u8]) -> io::Result<Self> {
+        let too_short =
+            || protocol_error("a HEADERS frame is too short for its padding or priority");
         if first.flags & PADDED != 0 {
             let (&padding, rest) = payload.split_first().ok_or_else(too_short)?;
             payload = &rest[..rest.len().checked_sub(padding.into()).ok_or_else(too_short)?];
@@ -48,77 +49,82 @@ impl Block {
 pub struct Rewriter {
     decoder: Decoder<'static>,
     /// Bytes still to be passed on as they are.
-    passing: usize,
-    /// The start of a frame: its head, and for part of a header block its payload too.
+    passthrough_bytes: usize,
+    /// The start of a frame: its header, and for part of a header block its payload too.
     frame: Vec<u8>,
-    block: Option<Block>,
+    block: Option<HeaderBlock>,
 }
 
 impl Rewriter {
     pub fn new() -> Self {
         let mut decoder = Decoder::new();
         decoder.set_max_allowed_table_size(MAX_TABLE_BYTES);
-        Self { decoder, passing: PREFACE_BYTES, frame: Vec::new(), block: None }
+        Self { decoder, passthrough_bytes: PREFACE_BYTES, frame: Vec::new(), block: None }
     }
 
-    /// Takes some of `input`, never past the end of a frame, and says how much. An error ends the
-    /// connection.
+    /// Consumes some of `input`, never past the end of a frame, and returns how many bytes. An error
+    /// ends the connection.
     pub fn step(&mut self, input: &[u8], out: &mut Vec<u8>) -> io::Result<usize> {
-        if self.passing > 0 {
-            let used = self.passing.min(input.len());
+        if self.passthrough_bytes > 0 {
+            let used = self.passthrough_bytes.min(input.len());
             out.extend(&input[..used]);
-            self.passing -= used;
+            self.passthrough_bytes -= used;
             return Ok(used);
         }
-        let wanted = HEAD_BYTES + self.head().map_or(0, |head| head.length);
+        let wanted = FRAME_HEADER_BYTES + self.header().map_or(0, |header| header.length);
         let used = (wanted - self.frame.len()).min(input.len());
         self.frame.extend(&input[..used]);
-        let Some(head) = self.head() else { return Ok(used) };
+        let Some(header) = self.header() else { return Ok(used) };
 
         let open_stream = self.block.as_ref().map(|block| block.first.stream);
-        if open_stream != (head.kind == CONTINUATION).then_some(head.stream) {
-            return Err(refused("a header block's frames are out of order"));
+        if open_stream != (header.kind == CONTINUATION).then_some(header.stream) {
+            return Err(protocol_error("a header block's frames are out of order"));
         }
-        if !matches!(head.kind, HEADERS | CONTINUATION) {
+        if !matches!(header.kind, HEADERS | CONTINUATION) {
             out.append(&mut self.frame);
-            self.passing = head.length;
-        } else if head.length > MAX_FRAME_BYTES {
-            return Err(refused("a frame is larger than the server allows"));
-        } else if self.frame.len() == HEAD_BYTES + head.length {
+            self.passthrough_bytes = header.length;
+        } else if header.length > MAX_FRAME_BYTES {
+            return Err(protocol_error("a frame is larger than the server allows"));
+        } else if self.frame.len() == FRAME_HEADER_BYTES + header.length {
             let frame = mem::take(&mut self.frame);
-            self.collect(head, &frame[HEAD_BYTES..], out)?;
+            self.add_fragment(header, &frame[FRAME_HEADER_BYTES..], out)?;
         }
         Ok(used)
     }
 
-    fn head(&self) -> Option<Head> {
-        self.frame.first_chunk().map(Head::parse)
+    fn header(&self) -> Option<FrameHeader> {
+        self.frame.first_chunk().map(FrameHeader::parse)
     }
 
-    fn collect(&mut self, head: Head, payload: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    fn add_fragment(
+        &mut self,
+        header: FrameHeader,
+        payload: &[u8],
+        out: &mut Vec<u8>,
+    ) -> io::Result<()> {
         let mut block = match self.block.take() {
-            None => Block::open(head, payload)?,
+            None => HeaderBlock::open(header, payload)?,
             Some(mut block) => {
                 block.encoded.extend(payload);
                 block
             }
         };
-        // Counting the heads also ends a flood of empty frames.
-        block.wire_bytes += HEAD_BYTES + payload.len();
+        // Counting frame headers also ends a flood of empty frames.
+        block.wire_bytes += FRAME_HEADER_BYTES + payload.len();
         if block.wire_bytes > MAX_BLOCK_BYTES {
             return Err(too_large());
         }
-        if head.flags & END_HEADERS == 0 {
+        if header.flags & END_HEADERS == 0 {
             self.block = Some(block);
         } else {
-            let payload = [block.priority, self.literals_of(&block.encoded)?].concat();
+            let payload = [block.priority, self.reencode_as_literals(&block.encoded)?].concat();
             write_block(block.first, &payload, out);
         }
         Ok(())
     }
 
-    fn literals_of(&mut self, encoded: &[u8]) -> io::Result<Vec<u8>> {
-        let malformed = || refused("a header block cannot be decoded");
+    fn reencode_as_literals(&mut self, encoded: &[u8]) -> io::Result<Vec<u8>> {
+        let malformed = || protocol_error("a header block cannot be decoded");
         let (plain, mut literals) = (huffman::expand(encoded).ok_or_else(malformed)?, Vec::new());
         let decoded = self.decoder.decode_with_cb(&plain, |name, value| {
             // One byte can stand for a whole table entry, so stop growing at the limit.
@@ -127,7 +133,9 @@ impl Rewriter {
                 write_literal(&name, value, &mut literals);
             }
         });
-        decoded.map_err(|error| refused(&format!("a header block cannot be decoded: {error}")))?;
+        decoded.map_err(|error| {
+            protocol_error(&format!("a header block cannot be decoded: {error}"))
+        })?;
         if literals.len() > MAX_BLOCK_BYTES { Err(too_large()) } else { Ok(literals) }
     }
 }
@@ -141,14 +149,14 @@ fn write_literal(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
     }
 }
 
-fn write_block(first: Head, mut payload: &[u8], out: &mut Vec<u8>) {
+fn write_block(first: FrameHeader, mut payload: &[u8], out: &mut Vec<u8>) {
     let (mut kind, mut flags) = (HEADERS, first.flags & (END_STREAM | PRIORITY));
     loop {
         let (part, rest) = payload.split_at(payload.len().min(MAX_FRAME_BYTES));
         if rest.is_empty() {
             flags |= END_HEADERS;
         }
-        Head { length: part.len(), kind, flags, stream: first.stream }.write(out);
+        FrameHeader { length: part.len(), kind, flags, stream: first.stream }.write(out);
         out.extend(part);
         if rest.is_empty() {
             return;
@@ -158,10 +166,10 @@ fn write_block(first: Head, mut payload: &[u8], out: &mut Vec<u8>) {
 }
 
 fn too_large() -> io::Error {
-    refused("a request's headers are over 32 KiB")
+    protocol_error("a request's headers are over 32 KiB")
 }
 
-fn refused(reason: &str) -> io::Error {
+fn protocol_error(reason: &str) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, reason)
 }
 

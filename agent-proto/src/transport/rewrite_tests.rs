@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use tokio::io::AsyncReadExt;
 
 use super::*;
-use crate::transport::AnyAuthority;
+use crate::transport::AuthorityRewriter;
 use crate::transport::frame::DATA;
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
@@ -14,7 +14,7 @@ type Fields = Vec<(Vec<u8>, Vec<u8>)>;
 
 fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    Head { length: payload.len(), kind, flags, stream }.write(&mut bytes);
+    FrameHeader { length: payload.len(), kind, flags, stream }.write(&mut bytes);
     [&bytes, payload].concat()
 }
 
@@ -23,22 +23,22 @@ fn rewrite(frames: &[u8], read_size: usize) -> io::Result<Vec<u8>> {
     for mut chunk in [PREFACE, frames].concat().chunks(read_size) {
         while !chunk.is_empty() {
             let used = rewriter.step(chunk, &mut out)?;
-            assert!(used > 0 && rewriter.frame.len() <= HEAD_BYTES + MAX_FRAME_BYTES);
+            assert!(used > 0 && rewriter.frame.len() <= FRAME_HEADER_BYTES + MAX_FRAME_BYTES);
             chunk = &chunk[used..];
         }
     }
     Ok(out.strip_prefix(PREFACE).unwrap().to_vec())
 }
 
-fn next_frame<'a>(bytes: &mut &'a [u8]) -> (Head, &'a [u8]) {
-    let head = Head::parse(bytes.first_chunk().unwrap());
-    let payload = &bytes[HEAD_BYTES..][..head.length];
-    *bytes = &bytes[HEAD_BYTES + head.length..];
+fn next_frame<'a>(bytes: &mut &'a [u8]) -> (FrameHeader, &'a [u8]) {
+    let head = FrameHeader::parse(bytes.first_chunk().unwrap());
+    let payload = &bytes[FRAME_HEADER_BYTES..][..head.length];
+    *bytes = &bytes[FRAME_HEADER_BYTES + head.length..];
     (head, payload)
 }
 
 /// Reads a block with a decoder that knows no earlier one. Returns its first head and priority too.
-fn next_block(bytes: &mut &[u8]) -> (Head, Vec<u8>, Fields) {
+fn next_block(bytes: &mut &[u8]) -> (FrameHeader, Vec<u8>, Fields) {
     let (first, payload) = next_frame(bytes);
     assert_eq!((first.kind, first.flags & PADDED), (HEADERS, 0));
     let (mut last, mut priority) = (first, payload.to_vec());
@@ -127,7 +127,7 @@ proptest! {
             prop_assert_eq!((head.stream, head.flags & END_STREAM != 0), (stream, call.end_stream));
             prop_assert_eq!(priority, call.priority.as_slice().as_flattened());
             prop_assert_eq!(fields, call.fields);
-            let data = Head { length: call.data.len(), kind: DATA, flags: 0, stream };
+            let data = FrameHeader { length: call.data.len(), kind: DATA, flags: 0, stream };
             prop_assert_eq!(next_frame(&mut rest), (data, &call.data[..]));
         }
         prop_assert!(rest.is_empty());
@@ -175,15 +175,15 @@ proptest! {
 }
 
 /// A block that puts a 4,000-byte field in the table, and then names it `repeats` more times.
-fn swelling(repeats: usize) -> Vec<u8> {
+fn amplifying_block(repeats: usize) -> Vec<u8> {
     let field = [&[0x40, 1, b'x'], &encode_integer(4000, 7)[..], &[b'y'; 4000]].concat();
     frame(HEADERS, END_HEADERS, 1, &[field, vec![0x80 | 62; repeats]].concat())
 }
 
 #[tokio::test]
 async fn a_block_that_outgrows_a_frame_is_continued() {
-    let (sent, mut read) = ([PREFACE, &swelling(5)].concat(), Vec::new());
-    AnyAuthority::new(&sent[..]).read_to_end(&mut read).await.unwrap();
+    let (sent, mut read) = ([PREFACE, &amplifying_block(5)].concat(), Vec::new());
+    AuthorityRewriter::new(&sent[..]).read_to_end(&mut read).await.unwrap();
     let (first, _, fields) = next_block(&mut &read[PREFACE_BYTES..]);
     assert_eq!(first.length, MAX_FRAME_BYTES);
     assert_eq!(fields, vec![(b"x".to_vec(), vec![b'y'; 4000]); 6]);
@@ -193,7 +193,7 @@ async fn a_block_that_outgrows_a_frame_is_continued() {
 fn broken_or_oversized_blocks_end_the_connection() {
     let then = |next: Vec<u8>| [frame(HEADERS, 0, 1, &[]), next].concat();
     let cases = [
-        (swelling(10_000), "over 32 KiB"),
+        (amplifying_block(10_000), "over 32 KiB"),
         (then(frame(CONTINUATION, 0, 1, &[]).repeat(4000)), "over 32 KiB"),
         (frame(HEADERS, 0, 1, &[0; MAX_FRAME_BYTES + 1]), "larger than"),
         (then(frame(DATA, 0, 1, &[])), "out of order"),

@@ -1,4 +1,4 @@
-//! Who is calling, by the kernel's word, and how much of the agent they may take up.
+//! Authorizes callers by their uid (`SO_PEERCRED`), and limits their connections and calls.
 //!
 //! Root, the allowed uids and everyone else each have their own budget, so that none of them can
 //! crowd out another.
@@ -17,12 +17,13 @@ use tonic::{Request, Status};
 use crate::lock;
 
 const MAX_BUSY_CONNECTIONS: usize = 128;
-/// They get nothing but PERMISSION_DENIED.
-const MAX_BUSY_CONNECTIONS_OF_STRANGERS: usize = 16;
+/// Low, because every call from a uid that is not allowed is refused at once.
+const MAX_BUSY_UNAUTHORIZED_CONNECTIONS: usize = 16;
 const MAX_CALLS: usize = 1024;
-/// For calls that take the place of half-sent ones, which end a moment after their connection.
+/// Permits beyond `MAX_CALLS`. A call that evicts a stalled connection needs one, because that
+/// connection's calls release their permits only a moment after it closes.
 const SPARE_CALLS: usize = 32;
-const BETWEEN_WARNINGS: Duration = Duration::from_secs(60);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// An admitted call. It counts against its caller's budget until this drops.
 #[derive(Clone)]
@@ -40,7 +41,7 @@ pub struct Gate {
     allowed_uids: Vec<u32>,
     root: Budget,
     allowed: Budget,
-    strangers: Budget,
+    unauthorized: Budget,
     last_warning: Mutex<Option<Instant>>,
 }
 
@@ -54,7 +55,7 @@ impl Gate {
             allowed_uids: allowed_uids.to_vec(),
             root: budget(MAX_BUSY_CONNECTIONS, MAX_CALLS),
             allowed: budget(MAX_BUSY_CONNECTIONS, MAX_CALLS),
-            strangers: budget(MAX_BUSY_CONNECTIONS_OF_STRANGERS, 0),
+            unauthorized: budget(MAX_BUSY_UNAUTHORIZED_CONNECTIONS, 0),
             last_warning: Mutex::default(),
         }
     }
@@ -105,7 +106,7 @@ impl Gate {
         let (stream, _) = listener.accept().await?;
         let uid = stream.peer_cred()?.uid();
         let is_authorized = self.budget(uid).is_some();
-        let budget = self.budget(uid).unwrap_or(&self.strangers);
+        let budget = self.budget(uid).unwrap_or(&self.unauthorized);
         let slot = budget.connections.try_admit().await;
         if slot.is_none() {
             self.warn(uid, "closed a connection, as its caller has too many with calls under way");
@@ -118,10 +119,10 @@ impl Gate {
         Ok(slot.map(|slot| wrap(stream, slot)))
     }
 
-    /// Any local user can connect, and must not be able to fill the log.
+    /// Rate-limited, because any local user can connect, and must not be able to fill the log.
     fn warn(&self, uid: u32, what: &str) {
         let mut last = lock(&self.last_warning);
-        if last.is_none_or(|last| last.elapsed() > BETWEEN_WARNINGS) {
+        if last.is_none_or(|last| last.elapsed() > WARNING_INTERVAL) {
             *last = Some(Instant::now());
             tracing::warn!(uid, "{what}");
         }

@@ -1,4 +1,4 @@
-//! Tells the agent's own answers from the statuses that tonic makes up when none comes.
+//! Distinguishes the agent's own errors from the statuses that tonic generates when no reply comes.
 
 use std::error::Error;
 use std::io::{self, ErrorKind};
@@ -6,9 +6,9 @@ use std::path::Path;
 
 use tonic::{Code, Status};
 
-/// Why a call got no answer. In each case but a failure to connect, its work may have been done.
+/// Why a call got no reply. After `TimedOut` or `Lost`, the agent may still have carried it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Silence {
+pub enum TransportError {
     NoSocket,
     NotListening,
     Forbidden,
@@ -17,9 +17,9 @@ pub enum Silence {
     Lost,
 }
 
-impl Silence {
-    /// `None` if the status is the agent's own.
-    pub fn of(status: &Status) -> Option<Self> {
+impl TransportError {
+    /// Returns `None` if the agent itself sent this status.
+    pub fn from_status(status: &Status) -> Option<Self> {
         let message = status.message();
         if status.code() == Code::Cancelled && message == tonic::TimeoutExpired(()).to_string() {
             return Some(Self::TimedOut);
@@ -36,8 +36,8 @@ impl Silence {
                 _ => Self::Lost,
             });
         }
-        // A reply that stops short has no cause. The agent itself uses none of these.
-        let cut_short = match status.code() {
+        // The status of a truncated reply has no source error. The agent itself sends none of these.
+        let truncated = match status.code() {
             Code::Unknown | Code::Cancelled => true,
             Code::Internal => {
                 ["Missing response message", "Unexpected EOF", "protocol error", "h2 protocol"]
@@ -46,11 +46,16 @@ impl Silence {
             }
             _ => false,
         };
-        cut_short.then_some(Self::Lost)
+        truncated.then_some(Self::Lost)
     }
 
-    /// What happened, and what to do about it. `flag` is the one with which the program takes the
-    /// socket's path.
+    #[deprecated(note = "renamed to `from_status`")]
+    pub fn of(status: &Status) -> Option<Self> {
+        Self::from_status(status)
+    }
+
+    /// Says what happened, and what to do about it. `flag` is the calling program's command-line
+    /// flag for the socket's path.
     pub fn explain(self, socket: &Path, flag: &str) -> String {
         format!("{}. {}.", self.cause(socket), self.fix(flag))
     }
@@ -92,39 +97,41 @@ mod tests {
     use super::*;
     use crate::v1::GetNodeStatusRequest;
 
-    async fn call(socket: &Path) -> Option<Silence> {
+    async fn call(socket: &Path) -> Option<TransportError> {
         let mut request = tonic::Request::new(GetNodeStatusRequest::default());
         request.set_timeout(std::time::Duration::from_secs(1));
-        Silence::of(&crate::client(socket).get_node_status(request).await.unwrap_err())
+        TransportError::from_status(
+            &crate::client(socket).get_node_status(request).await.unwrap_err(),
+        )
     }
 
     #[tokio::test]
     async fn each_way_of_getting_no_answer_is_told_apart() {
         let dir = tempfile::tempdir().unwrap();
         let socket = dir.path().join("a.sock");
-        assert_eq!(call(&socket).await, Some(Silence::NoSocket));
-        assert_eq!(call(&dir.path().join("x".repeat(200))).await, Some(Silence::BadPath));
+        assert_eq!(call(&socket).await, Some(TransportError::NoSocket));
+        assert_eq!(call(&dir.path().join("x".repeat(200))).await, Some(TransportError::BadPath));
 
         let listener = tokio::net::UnixListener::bind(&socket).unwrap();
         let hang_up = async { listener.accept().await.unwrap().0.read_u8().await.unwrap() };
-        assert_eq!(tokio::join!(call(&socket), hang_up).0, Some(Silence::Lost));
-        assert_eq!(call(&socket).await, Some(Silence::TimedOut));
+        assert_eq!(tokio::join!(call(&socket), hang_up).0, Some(TransportError::Lost));
+        assert_eq!(call(&socket).await, Some(TransportError::TimedOut));
         drop(listener);
-        assert_eq!(call(&socket).await, Some(Silence::NotListening));
+        assert_eq!(call(&socket).await, Some(TransportError::NotListening));
     }
 
     #[test]
     fn a_reply_that_stops_short_is_not_taken_for_the_agents_own() {
         let cases = [
-            (Status::internal("Missing response message."), Some(Silence::Lost)),
-            (Status::unknown("transport error"), Some(Silence::Lost)),
-            (Status::cancelled("operation was canceled"), Some(Silence::Lost)),
+            (Status::internal("Missing response message."), Some(TransportError::Lost)),
+            (Status::unknown("transport error"), Some(TransportError::Lost)),
+            (Status::cancelled("operation was canceled"), Some(TransportError::Lost)),
             (Status::internal("vol-1: mkfs.xfs failed"), None),
             (Status::unavailable("vol-1: still in use"), None),
             (Status::deadline_exceeded("vol-1: still copying"), None),
         ];
-        for (status, silence) in cases {
-            assert_eq!(Silence::of(&status), silence, "{status}");
+        for (status, expected) in cases {
+            assert_eq!(TransportError::from_status(&status), expected, "{status}");
         }
     }
 }
