@@ -1,4 +1,4 @@
-//! The way to the agent: each CSI call's deadline goes in, and a status fit for kubelet comes out.
+//! The agent's client. It forwards each CSI call's deadline, and maps errors to CSI status codes.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -31,18 +31,18 @@ impl Agent {
     }
 
     /// For the shim's own calls, which no caller gave a deadline.
-    pub fn within(&self, allowed: Duration) -> Call<'_> {
+    pub fn with_timeout(&self, allowed: Duration) -> Call<'_> {
         Call { agent: self, due: Some(Instant::now() + allowed) }
     }
 }
 
-/// `ask!(call.stage_volume(message))` calls the agent and gives its reply.
-macro_rules! ask {
+/// `call_agent!(call.stage_volume(message))` calls the agent and gives its reply.
+macro_rules! call_agent {
     ($call:ident . $rpc:ident ($message:expr)) => {
         $call.send($message, |mut client, request| async move { client.$rpc(request).await }).await
     };
 }
-pub(crate) use ask;
+pub(crate) use call_agent;
 
 pub struct Call<'a> {
     agent: &'a Agent,
@@ -61,25 +61,25 @@ impl Call<'_> {
     {
         let mut request = Request::new(message);
         if let Some(due) = self.due {
-            request.set_timeout(due.saturating_duration_since(Instant::now()).min(LONGEST));
+            request.set_timeout(due.saturating_duration_since(Instant::now()).min(MAX_TIMEOUT));
         }
         let reply = rpc(self.agent.client.clone(), request).await;
-        reply.map(Response::into_inner).map_err(|status| relay(&status, &self.agent.socket))
+        reply.map(Response::into_inner).map_err(|status| to_csi_status(&status, &self.agent.socket))
     }
 
     /// Fails unless the agent answers and can serve this backend's volumes.
     pub async fn probe(&self, backend: Backend) -> Result<csi::ProbeResponse, Status> {
-        let status = ask!(self.get_node_status(v1::GetNodeStatusRequest::default()))?;
+        let status = call_agent!(self.get_node_status(v1::GetNodeStatusRequest::default()))?;
         reply::probe(&status.checks, backend.kind())
     }
 }
 
-/// A caller can write a timeout that tonic would panic at writing.
-const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+/// A caller can send a `grpc-timeout` so long that tonic would panic when encoding it again.
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// With no answer, the work may still be done. Kubelet cleans up after UNAVAILABLE and
 /// DEADLINE_EXCEEDED, but after tonic's UNKNOWN or INTERNAL it would assume nothing is mounted.
-fn relay(status: &Status, socket: &Path) -> Status {
+fn to_csi_status(status: &Status, socket: &Path) -> Status {
     // A new status, because CSI forbids details.
     let Some(error) = TransportError::from_status(status) else {
         return Status::new(status.code(), status.message());
@@ -130,7 +130,7 @@ mod tests {
             (Status::cancelled("Timeout expired"), Code::DeadlineExceeded),
         ];
         for (status, code) in cases {
-            let relayed = relay(&status, Path::new("/run/a.sock"));
+            let relayed = to_csi_status(&status, Path::new("/run/a.sock"));
             assert_eq!(relayed.code(), code);
             assert!(relayed.message().contains("/run/a.sock"));
         }
@@ -139,7 +139,7 @@ mod tests {
     #[test]
     fn the_agents_answer_passes_without_details() {
         let status = Status::with_details(Code::Internal, "vol-1: mkfs failed", "x".into());
-        let relayed = relay(&status, Path::new("/run/a.sock"));
+        let relayed = to_csi_status(&status, Path::new("/run/a.sock"));
         assert_eq!((relayed.code(), relayed.message()), (Code::Internal, "vol-1: mkfs failed"));
         assert!(relayed.details().is_empty());
     }

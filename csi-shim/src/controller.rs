@@ -4,15 +4,15 @@ use blockagent_csi::csi;
 use blockagent_proto::v1;
 use tonic::{Request, Response, Status};
 
-use crate::agent::{Call, ask, logged};
+use crate::agent::{Call, call_agent, logged};
 use crate::driver::Driver;
 use crate::settings::Backend;
-use crate::translate::{field, offers, pool, reply};
+use crate::translate::{field, pool, reply, service_capabilities};
 
 async fn inspect(call: &Call<'_>, id: &str) -> Result<v1::Volume, Status> {
     let volume = Some(Backend::Local.volume(field::required("volume_id", id)?));
     let inspect = v1::InspectVolumeRequest { volume, path: String::new() };
-    reply::present(ask!(call.inspect_volume(inspect))?.volume)
+    reply::required(call_agent!(call.inspect_volume(inspect))?.volume)
 }
 
 #[tonic::async_trait]
@@ -23,8 +23,8 @@ impl csi::controller_server::Controller for Driver {
     ) -> Result<Response<csi::CreateVolumeResponse>, Status> {
         let (call, request) = self.agent.begin(request);
         logged("CreateVolume", &request.name, async {
-            let created = ask!(call.create_volume(pool::create(&self.settings, &request)?))?;
-            let volume = reply::volume(&self.settings, &reply::present(created.volume)?);
+            let created = call_agent!(call.create_volume(pool::create(&self.settings, &request)?))?;
+            let volume = reply::volume(&self.settings, &reply::required(created.volume)?);
             Ok(csi::CreateVolumeResponse { volume: Some(volume) })
         })
         .await
@@ -38,7 +38,7 @@ impl csi::controller_server::Controller for Driver {
         logged("DeleteVolume", &request.volume_id, async {
             let volume_id = field::required("volume_id", &request.volume_id)?.to_owned();
             field::map("secrets", &request.secrets)?;
-            ask!(call.delete_volume(v1::DeleteVolumeRequest { volume_id }))?;
+            call_agent!(call.delete_volume(v1::DeleteVolumeRequest { volume_id }))?;
             Ok(csi::DeleteVolumeResponse {})
         })
         .await
@@ -49,7 +49,7 @@ impl csi::controller_server::Controller for Driver {
         request: Request<csi::ValidateVolumeCapabilitiesRequest>,
     ) -> Result<Response<csi::ValidateVolumeCapabilitiesResponse>, Status> {
         let (call, request) = self.agent.begin(request);
-        pool::check_validation(&request)?;
+        pool::check_validate_request(&request)?;
         let volume = inspect(&call, &request.volume_id).await?;
         Ok(Response::new(pool::validate(&volume, request)))
     }
@@ -59,7 +59,7 @@ impl csi::controller_server::Controller for Driver {
         request: Request<csi::ListVolumesRequest>,
     ) -> Result<Response<csi::ListVolumesResponse>, Status> {
         let (call, request) = self.agent.begin(request);
-        let page = ask!(call.list_volumes(v1::ListVolumesRequest {
+        let page = call_agent!(call.list_volumes(v1::ListVolumesRequest {
             kind: v1::VolumeKind::Pool.into(),
             page_size: field::page_size(request.max_entries)?,
             page_token: request.starting_token,
@@ -95,8 +95,8 @@ impl csi::controller_server::Controller for Driver {
         request: Request<csi::GetCapacityRequest>,
     ) -> Result<Response<csi::GetCapacityResponse>, Status> {
         let (call, request) = self.agent.begin(request);
-        let status = ask!(call.get_pool_status(v1::GetPoolStatusRequest {}))?;
-        let available = reply::signed(pool::capacity(&self.settings, &request, &status)?);
+        let status = call_agent!(call.get_pool_status(v1::GetPoolStatusRequest {}))?;
+        let available = reply::saturating_i64(pool::capacity(&self.settings, &request, &status)?);
         Ok(Response::new(csi::GetCapacityResponse {
             available_capacity: available,
             maximum_volume_size: Some(available),
@@ -110,12 +110,12 @@ impl csi::controller_server::Controller for Driver {
     ) -> Result<Response<csi::ControllerExpandVolumeResponse>, Status> {
         let (call, request) = self.agent.begin(request);
         logged("ControllerExpandVolume", &request.volume_id, async {
-            let size =
-                ask!(call.expand_volume(pool::expand(&self.settings, &request)?))?.size_bytes;
+            let size = call_agent!(call.expand_volume(pool::expand(&self.settings, &request)?))?
+                .size_bytes;
             let access = request.volume_capability.as_ref().and_then(|c| c.access_type.as_ref());
             let raw = matches!(access, Some(csi::volume_capability::AccessType::Block(_)));
             Ok(csi::ControllerExpandVolumeResponse {
-                capacity_bytes: reply::signed(size),
+                capacity_bytes: reply::saturating_i64(size),
                 node_expansion_required: !raw,
             })
         })
@@ -128,8 +128,8 @@ impl csi::controller_server::Controller for Driver {
     ) -> Result<Response<csi::CreateSnapshotResponse>, Status> {
         let (call, request) = self.agent.begin(request);
         logged("CreateSnapshot", &request.name, async {
-            let created = ask!(call.create_snapshot(pool::snapshot(&request)?))?;
-            let snapshot = reply::snapshot(&reply::present(created.snapshot)?);
+            let created = call_agent!(call.create_snapshot(pool::snapshot(&request)?))?;
+            let snapshot = reply::snapshot(&reply::required(created.snapshot)?);
             Ok(csi::CreateSnapshotResponse { snapshot: Some(snapshot) })
         })
         .await
@@ -143,7 +143,7 @@ impl csi::controller_server::Controller for Driver {
         logged("DeleteSnapshot", &request.snapshot_id, async {
             let snapshot_id = field::required("snapshot_id", &request.snapshot_id)?.to_owned();
             field::map("secrets", &request.secrets)?;
-            ask!(call.delete_snapshot(v1::DeleteSnapshotRequest { snapshot_id }))?;
+            call_agent!(call.delete_snapshot(v1::DeleteSnapshotRequest { snapshot_id }))?;
             Ok(csi::DeleteSnapshotResponse {})
         })
         .await
@@ -157,7 +157,7 @@ impl csi::controller_server::Controller for Driver {
         field::optional("snapshot_id", &request.snapshot_id)?;
         field::optional("source_volume_id", &request.source_volume_id)?;
         field::map("secrets", &request.secrets)?;
-        let page = ask!(call.list_snapshots(v1::ListSnapshotsRequest {
+        let page = call_agent!(call.list_snapshots(v1::ListSnapshotsRequest {
             snapshot_id: request.snapshot_id,
             source_volume_id: request.source_volume_id,
             page_size: field::page_size(request.max_entries)?,
@@ -178,7 +178,7 @@ impl csi::controller_server::Controller for Driver {
         let id = field::required("snapshot_id", &request.snapshot_id)?;
         field::map("secrets", &request.secrets)?;
         let filter = v1::ListSnapshotsRequest { snapshot_id: id.to_owned(), ..Default::default() };
-        let found = ask!(call.list_snapshots(filter))?.snapshots.pop().ok_or_else(|| {
+        let found = call_agent!(call.list_snapshots(filter))?.snapshots.pop().ok_or_else(|| {
             Status::not_found(format!("no snapshot {id:?} on node {}", self.settings.node_id))
         })?;
         Ok(Response::new(csi::GetSnapshotResponse { snapshot: Some(reply::snapshot(&found)) }))
@@ -188,7 +188,7 @@ impl csi::controller_server::Controller for Driver {
         &self,
         _: Request<csi::ControllerGetCapabilitiesRequest>,
     ) -> Result<Response<csi::ControllerGetCapabilitiesResponse>, Status> {
-        let capabilities = offers::controller(&self.settings);
+        let capabilities = service_capabilities::controller(&self.settings);
         Ok(Response::new(csi::ControllerGetCapabilitiesResponse { capabilities }))
     }
 }

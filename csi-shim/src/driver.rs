@@ -1,7 +1,7 @@
 //! The state that the CSI services share.
 
 use crate::agent::Agent;
-use crate::ebs::NodeFacts;
+use crate::ebs::NodeInfoSource;
 use crate::settings::Settings;
 
 /// Implements the CSI services, each in the module of its name.
@@ -9,5 +9,5 @@ pub struct Driver {
     pub settings: Settings,
     pub agent: Agent,
     /// Set only for the `ebs` backend.
-    pub ebs: Option<NodeFacts>,
+    pub ebs: Option<NodeInfoSource>,
 }

@@ -156,7 +156,7 @@ impl Flags {
     }
 }
 
-/// It becomes part of the paths of API requests.
+/// Strict, because the name becomes part of the URLs of Kubernetes API requests.
 fn node_name(text: &str) -> Result<String, &'static str> {
     let valid = text.len() <= 253
         && text.starts_with(|c: char| c.is_ascii_alphanumeric())

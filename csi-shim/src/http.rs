@@ -10,12 +10,12 @@ use blockagent_proto::http::{self, Page};
 use blockagent_proto::v1;
 use tokio::net::TcpListener;
 
-use crate::agent::ask;
+use crate::agent::call_agent;
 use crate::driver::Driver;
 use crate::registrar::Registrar;
 
 /// Under Prometheus's default timeout, so that a scrape fails with a reason.
-const AGENT_DEADLINE: Duration = Duration::from_secs(8);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Listens, and serves in a task for as long as the shim runs.
 pub async fn start(
@@ -39,15 +39,15 @@ pub async fn start(
 }
 
 async fn page(path: String, driver: Arc<Driver>, registrar: Arc<Registrar>) -> Page {
-    let call = driver.agent.within(AGENT_DEADLINE);
+    let call = driver.agent.with_timeout(AGENT_TIMEOUT);
     let page = match path.as_str() {
         "/healthz" => {
             let probe = call.probe(driver.settings.backend).await;
-            probe.map(|_| registrar.refusal().map_or(Page::Healthy, Page::Unavailable))
+            probe.map(|_| registrar.last_error().map_or(Page::Healthy, Page::Unavailable))
         }
         "/metrics" => {
             let request = v1::GetMetricsRequest { kind: driver.settings.backend.kind().into() };
-            ask!(call.get_metrics(request)).map(|reply| Page::Metrics(reply.text))
+            call_agent!(call.get_metrics(request)).map(|reply| Page::Metrics(reply.text))
         }
         _ => Ok(Page::NotFound("Try /metrics or /healthz.")),
     };

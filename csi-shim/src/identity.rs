@@ -4,7 +4,7 @@ use blockagent_csi::csi;
 use tonic::{Request, Response, Status};
 
 use crate::driver::Driver;
-use crate::translate::offers;
+use crate::translate::service_capabilities;
 
 #[tonic::async_trait]
 impl csi::identity_server::Identity for Driver {
@@ -23,7 +23,7 @@ impl csi::identity_server::Identity for Driver {
         &self,
         _: Request<csi::GetPluginCapabilitiesRequest>,
     ) -> Result<Response<csi::GetPluginCapabilitiesResponse>, Status> {
-        let capabilities = offers::plugin(&self.settings);
+        let capabilities = service_capabilities::plugin(&self.settings);
         Ok(Response::new(csi::GetPluginCapabilitiesResponse { capabilities }))
     }
 

@@ -33,14 +33,14 @@ use tonic::service::Routes;
 
 use crate::agent::Agent;
 use crate::driver::Driver;
-use crate::ebs::{Cluster, NodeFacts};
+use crate::ebs::{Cluster, NodeInfoSource};
 use crate::flags::{Command, Flags};
 use crate::registrar::Registrar;
 use crate::settings::Backend;
 
 /// How long calls in progress get after a signal. The agent finishes their work regardless, and
 /// the caller's retry collects the result.
-const DRAIN: Duration = Duration::from_secs(2);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Kubelet makes a connection for each call. With the shim's other sockets, this fits in the usual
 /// limit of 1,024 descriptors.
@@ -80,7 +80,7 @@ async fn serve(flags: &Flags, endpoint: &Path) -> io::Result<()> {
 
     let settings = flags.settings().map_err(io::Error::other)?;
     let is_ebs = settings.backend == Backend::Ebs;
-    let ebs = is_ebs.then(|| NodeFacts::new(flags)).transpose().map_err(io::Error::other)?;
+    let ebs = is_ebs.then(|| NodeInfoSource::new(flags)).transpose().map_err(io::Error::other)?;
     let driver = Arc::new(Driver { settings, agent: Agent::new(&flags.agent_socket), ebs });
     if let ignored @ [_, ..] = &flags.ignored()[..] {
         tracing::info!("these flags have no effect: {}", ignored.join(" "));
@@ -111,8 +111,8 @@ async fn serve(flags: &Flags, endpoint: &Path) -> io::Result<()> {
     if let Some(dir) = &flags.registration_dir {
         servers.spawn(registrar.serve(dir, stopped)?);
     }
-    if let (Some(facts), Some(cluster)) = (&driver.ebs, Cluster::new(flags)) {
-        tokio::spawn(ebs::remove_startup_taint(cluster, driver.agent.clone(), facts.volume_limit));
+    if let (Some(source), Some(cluster)) = (&driver.ebs, Cluster::new(flags)) {
+        tokio::spawn(ebs::remove_startup_taint(cluster, driver.agent.clone(), source.volume_limit));
     }
 
     let result = tokio::select! {
@@ -122,7 +122,7 @@ async fn serve(flags: &Flags, endpoint: &Path) -> io::Result<()> {
     };
     tracing::info!("stopping; mounted volumes are not affected");
     drop(stop);
-    let _ = tokio::time::timeout(DRAIN, servers.join_all()).await;
+    let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, servers.join_all()).await;
     result
 }
 

@@ -4,13 +4,14 @@ use blockagent_csi::csi;
 use blockagent_proto::v1;
 use tonic::{Request, Response, Status};
 
-use crate::agent::{Call, ask, logged};
+use crate::agent::{Call, call_agent, logged};
 use crate::driver::Driver;
 use crate::settings::Expansion;
-use crate::translate::{ebs, field, offers, reply, stage};
+use crate::translate::{ebs, field, reply, service_capabilities, stage};
 
 impl Driver {
-    /// Checks the id and the path of a call that has no context, and names the volume to the agent.
+    /// Validates the id and the path of a call that has no `publish_context`, and resolves a
+    /// `local-ebs://` id to the real volume.
     async fn volume_at(
         &self,
         call: &Call<'_>,
@@ -20,16 +21,16 @@ impl Driver {
         let backend = self.settings.backend;
         field::required("volume_id", id)?;
         field::path(path_field, path)?;
-        if !ebs::is_alias(backend, id) {
+        if !ebs::is_node_local_id(backend, id) {
             return Ok(Some(backend.volume(id)));
         }
         let disks = v1::ListVolumesRequest { kind: backend.kind().into(), ..Default::default() };
-        let volumes = ask!(call.list_volumes(disks))?.volumes;
-        if let Some(real) = ebs::mounted_at(&volumes, path) {
+        let volumes = call_agent!(call.list_volumes(disks))?.volumes;
+        if let Some(real) = ebs::volume_mounted_at(&volumes, path) {
             return Ok(Some(backend.volume(real)));
         }
-        let devices = ask!(call.list_devices(v1::ListDevicesRequest {}))?.devices;
-        Ok(Some(backend.volume(ebs::attached_as(&devices, id).unwrap_or(id))))
+        let devices = call_agent!(call.list_devices(v1::ListDevicesRequest {}))?.devices;
+        Ok(Some(backend.volume(ebs::volume_by_attach_name(&devices, id).unwrap_or(id))))
     }
 }
 
@@ -47,7 +48,7 @@ impl csi::node_server::Node for Driver {
     ) -> Result<Response<csi::NodeStageVolumeResponse>, Status> {
         let (call, request) = self.agent.begin(request);
         logged("NodeStageVolume", &request.volume_id, async {
-            let staged = ask!(call.stage_volume(stage::stage(&self.settings, &request)?))?;
+            let staged = call_agent!(call.stage_volume(stage::stage(&self.settings, &request)?))?;
             log_warnings(&request.volume_id, &staged.warnings);
             Ok(csi::NodeStageVolumeResponse {})
         })
@@ -62,7 +63,7 @@ impl csi::node_server::Node for Driver {
         let (id, staging_path) = (request.volume_id, request.staging_target_path);
         logged("NodeUnstageVolume", &id, async {
             let volume = self.volume_at(&call, &id, ("staging_target_path", &staging_path)).await?;
-            ask!(call.unstage_volume(v1::UnstageVolumeRequest { volume, staging_path }))?;
+            call_agent!(call.unstage_volume(v1::UnstageVolumeRequest { volume, staging_path }))?;
             Ok(csi::NodeUnstageVolumeResponse {})
         })
         .await
@@ -74,7 +75,8 @@ impl csi::node_server::Node for Driver {
     ) -> Result<Response<csi::NodePublishVolumeResponse>, Status> {
         let (call, request) = self.agent.begin(request);
         logged("NodePublishVolume", &request.volume_id, async {
-            let published = ask!(call.publish_volume(stage::publish(&self.settings, &request)?))?;
+            let published =
+                call_agent!(call.publish_volume(stage::publish(&self.settings, &request)?))?;
             log_warnings(&request.volume_id, &published.warnings);
             Ok(csi::NodePublishVolumeResponse {})
         })
@@ -89,7 +91,7 @@ impl csi::node_server::Node for Driver {
         let (id, target_path) = (request.volume_id, request.target_path);
         logged("NodeUnpublishVolume", &id, async {
             let volume = self.volume_at(&call, &id, ("target_path", &target_path)).await?;
-            ask!(call.unpublish_volume(v1::UnpublishVolumeRequest { volume, target_path }))?;
+            call_agent!(call.unpublish_volume(v1::UnpublishVolumeRequest { volume, target_path }))?;
             Ok(csi::NodeUnpublishVolumeResponse {})
         })
         .await
@@ -102,8 +104,8 @@ impl csi::node_server::Node for Driver {
         let (call, request) = self.agent.begin(request);
         let path = request.volume_path;
         let volume = self.volume_at(&call, &request.volume_id, ("volume_path", &path)).await?;
-        let found = ask!(call.inspect_volume(v1::InspectVolumeRequest { volume, path }))?;
-        Ok(Response::new(reply::stats(&reply::present(found.volume)?)))
+        let found = call_agent!(call.inspect_volume(v1::InspectVolumeRequest { volume, path }))?;
+        Ok(Response::new(reply::stats(&reply::required(found.volume)?)))
     }
 
     async fn node_expand_volume(
@@ -123,8 +125,8 @@ impl csi::node_server::Node for Driver {
                 retry: false,
                 node: self.settings.node_id.clone(),
             };
-            let size = ask!(call.expand_volume(expand))?.size_bytes;
-            Ok(csi::NodeExpandVolumeResponse { capacity_bytes: reply::signed(size) })
+            let size = call_agent!(call.expand_volume(expand))?.size_bytes;
+            Ok(csi::NodeExpandVolumeResponse { capacity_bytes: reply::saturating_i64(size) })
         })
         .await
     }
@@ -133,15 +135,17 @@ impl csi::node_server::Node for Driver {
         &self,
         _: Request<csi::NodeGetCapabilitiesRequest>,
     ) -> Result<Response<csi::NodeGetCapabilitiesResponse>, Status> {
-        Ok(Response::new(csi::NodeGetCapabilitiesResponse { capabilities: offers::node() }))
+        Ok(Response::new(csi::NodeGetCapabilitiesResponse {
+            capabilities: service_capabilities::node(),
+        }))
     }
 
     async fn node_get_info(
         &self,
         _: Request<csi::NodeGetInfoRequest>,
     ) -> Result<Response<csi::NodeGetInfoResponse>, Status> {
-        if let Some(facts) = &self.ebs {
-            return logged("NodeGetInfo", &self.settings.node_id, facts.node_info()).await;
+        if let Some(source) = &self.ebs {
+            return logged("NodeGetInfo", &self.settings.node_id, source.node_info()).await;
         }
         Ok(Response::new(csi::NodeGetInfoResponse {
             node_id: self.settings.node_id.clone(),

@@ -23,7 +23,7 @@ const MAX_BUSY_CONNECTIONS: usize = 16;
 
 pub struct Registrar {
     info: PluginInfo,
-    refusal: watch::Sender<Option<String>>,
+    last_error: watch::Sender<Option<String>>,
 }
 
 impl Registrar {
@@ -35,7 +35,7 @@ impl Registrar {
             endpoint: std::path::absolute(endpoint)?.to_string_lossy().into_owned(),
             supported_versions: vec!["1.0.0".to_owned()],
         };
-        Ok(Self { info, refusal: watch::Sender::new(None) })
+        Ok(Self { info, last_error: watch::Sender::new(None) })
     }
 
     pub fn serve(
@@ -51,8 +51,8 @@ impl Registrar {
     }
 
     /// Why kubelet's last attempt failed, if it did.
-    pub fn refusal(&self) -> Option<String> {
-        self.refusal.borrow().clone()
+    pub fn last_error(&self) -> Option<String> {
+        self.last_error.borrow().clone()
     }
 }
 
@@ -67,18 +67,18 @@ impl Registration for Registrar {
         request: Request<RegistrationStatus>,
     ) -> Result<Response<RegistrationStatusResponse>, Status> {
         let status = request.into_inner();
-        let refusal = (!status.plugin_registered).then(|| {
+        let last_error = (!status.plugin_registered).then(|| {
             format!(
                 "kubelet did not register the driver, and will try again: {:?}. If {} is not the \
                  CSI socket's path on the host, give that with --kubelet-registration-path",
                 status.error, self.info.endpoint
             )
         });
-        match &refusal {
-            Some(refusal) => tracing::error!("{refusal}"),
+        match &last_error {
+            Some(last_error) => tracing::error!("{last_error}"),
             None => tracing::info!("registered with kubelet"),
         }
-        self.refusal.send_replace(refusal);
+        self.last_error.send_replace(last_error);
         Ok(Response::new(RegistrationStatusResponse {}))
     }
 }

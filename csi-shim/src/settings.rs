@@ -59,7 +59,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Where this node's pool is. Only `local` has one.
+    /// Returns the CSI topology of this node's pool. Only the `local` backend has one.
     pub fn topology(&self) -> Option<csi::Topology> {
         let segments = HashMap::from([(LOCAL_TOPOLOGY_KEY.to_owned(), self.node_id.clone())]);
         (self.backend == Backend::Local).then_some(csi::Topology { segments })

@@ -19,7 +19,7 @@ use serde_json::Value;
 
 use crate::flags::Flags;
 
-const DEADLINE: Duration = Duration::from_secs(15);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const PAGE_SIZE: u32 = 250;
 const STORAGE: &str = "/apis/storage.k8s.io/v1";
 
@@ -49,7 +49,7 @@ pub struct Object<S: Default> {
 pub struct Metadata {
     pub name: String,
     pub labels: HashMap<String, String>,
-    /// Of a list.
+    /// The token for a list's next page.
     r#continue: String,
 }
 
@@ -61,7 +61,7 @@ pub struct NodeSpec {
     #[serde(rename = "providerID")]
     pub provider_id: String,
     pub unschedulable: bool,
-    /// Whole, because a patch has to repeat them exactly.
+    /// Kept as raw JSON, because a patch has to repeat them exactly.
     pub taints: Vec<Value>,
 }
 
@@ -119,13 +119,14 @@ impl Cluster {
 
     /// The names of the driver's VolumeAttachments on this node. The API cannot select by node.
     pub async fn attachments(&self) -> Result<Vec<String>, Error> {
-        const DOING: &str = "list volumeattachments";
+        const ACTION: &str = "list volumeattachments";
         let (mut names, mut page) = (Vec::new(), ListParams::default().limit(PAGE_SIZE));
         loop {
             let request = kube::core::Request::new(format!("{STORAGE}/volumeattachments"));
-            let request = request.list(&page).map_err(|it| Error::Failed(DOING, causes(&it)))?;
-            let list: Option<Attachments> = self.send(DOING, Ok(request)).await?;
-            let list = list.ok_or_else(|| Error::Failed(DOING, "not found".to_owned()))?;
+            let request =
+                request.list(&page).map_err(|it| Error::Failed(ACTION, error_chain(&it)))?;
+            let list: Option<Attachments> = self.send(ACTION, Ok(request)).await?;
+            let list = list.ok_or_else(|| Error::Failed(ACTION, "not found".to_owned()))?;
             let ours = list.items.into_iter().filter(|it| {
                 it.spec.attacher == super::DRIVER && it.spec.node_name == self.node_name
             });
@@ -142,35 +143,35 @@ impl Cluster {
         Ok(self.get::<IgnoredAny>("get volumeattachments", path).await?.is_some())
     }
 
-    async fn get<T>(&self, doing: &'static str, path: String) -> Result<Option<T>, Error>
+    async fn get<T>(&self, action: &'static str, path: String) -> Result<Option<T>, Error>
     where
         T: DeserializeOwned,
     {
-        self.send(doing, Request::get(path).body(Vec::new())).await
+        self.send(action, Request::get(path).body(Vec::new())).await
     }
 
-    /// `None` if there is no such object. `doing` is the permission that it takes.
+    /// `None` if there is no such object. `action` is the RBAC verb and resource, for errors.
     async fn send<T: DeserializeOwned>(
         &self,
-        doing: &'static str,
+        action: &'static str,
         request: http::Result<Request<Vec<u8>>>,
     ) -> Result<Option<T>, Error> {
-        let failed = |why| Error::Failed(doing, why);
-        let request = request.map_err(|error| failed(causes(&error)))?;
-        let client = self.client().await.map_err(|error| Error::Setup(causes(&*error)))?;
-        match tokio::time::timeout(DEADLINE, client.request(request)).await {
+        let failed = |why| Error::Failed(action, why);
+        let request = request.map_err(|error| failed(error_chain(&error)))?;
+        let client = self.client().await.map_err(|error| Error::Setup(error_chain(&*error)))?;
+        match tokio::time::timeout(REQUEST_TIMEOUT, client.request(request)).await {
             Ok(Ok(object)) => Ok(Some(object)),
             Ok(Err(kube::Error::Api(status))) => match status.code {
                 404 => Ok(None),
-                403 => Err(Error::Forbidden(doing, status.message)),
+                403 => Err(Error::Forbidden(action, status.message)),
                 code => Err(failed(format!("the API server answered {code}: {}", status.message))),
             },
-            Ok(Err(error)) => Err(failed(causes(error.source().unwrap_or(&error)))),
+            Ok(Err(error)) => Err(failed(error_chain(error.source().unwrap_or(&error)))),
             Err(_) => Err(failed("the API server did not answer in time".to_owned())),
         }
     }
 
-    /// Never ~/.kube/config, which could be anyone's cluster.
+    /// Never falls back to ~/.kube/config, which could name some other cluster.
     async fn client(&self) -> Result<Client, Box<dyn std::error::Error + Send + Sync>> {
         let mut config = match &self.kubeconfig {
             None => Config::incluster()?,
@@ -186,7 +187,7 @@ impl Cluster {
 }
 
 /// An error and those of its causes that it does not already repeat.
-fn causes(error: &(dyn std::error::Error + 'static)) -> String {
+fn error_chain(error: &(dyn std::error::Error + 'static)) -> String {
     let chain = std::iter::successors(error.source(), |&error| error.source());
     chain.map(ToString::to_string).fold(error.to_string(), |text, cause| {
         if text.contains(&cause) { text } else { format!("{text}: {cause}") }

@@ -12,29 +12,31 @@ const DRAIN_TAINTS: [&str; 4] = [
     "karpenter.sh/disrupted",
     "karpenter.sh/disruption",
 ];
-const PAUSE: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Has no deadline of its own: kubelet ends the hook with the pod's grace period.
 pub async fn wait_for_detach(cluster: &Cluster) -> Result<(), Error> {
-    match insist(async || cluster.node().await).await {
+    match retry_api_errors(async || cluster.node().await).await {
         Ok(node) if !is_draining(&node.spec) => {
             tracing::info!("the node is not draining, so there is nothing to wait for");
             Ok(())
         }
         // A node that is already deleted is on its way out too.
-        Ok(_) | Err(Error::NoNode(_)) => insist(async || outlast_attachments(cluster).await).await,
+        Ok(_) | Err(Error::NoNode(_)) => {
+            retry_api_errors(async || wait_for_no_attachments(cluster).await).await
+        }
         Err(error) => Err(error),
     }
 }
 
 /// Repeats `attempt` for as long as the API server fails. A hook that gave up would stop the shim.
-async fn insist<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
+async fn retry_api_errors<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
     loop {
         match attempt().await {
             Err(error @ Error::Failed(..)) => tracing::warn!("{error}; trying again"),
             result => return result,
         }
-        tokio::time::sleep(PAUSE).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -44,7 +46,7 @@ fn is_draining(node: &NodeSpec) -> bool {
 }
 
 /// A list reads the whole cluster's attachments, so between lists it polls one at a time.
-async fn outlast_attachments(cluster: &Cluster) -> Result<(), Error> {
+async fn wait_for_no_attachments(cluster: &Cluster) -> Result<(), Error> {
     loop {
         let names = cluster.attachments().await?;
         if names.is_empty() {
@@ -54,7 +56,7 @@ async fn outlast_attachments(cluster: &Cluster) -> Result<(), Error> {
         tracing::info!(attachments = ?names, "waiting for volumes to be detached");
         for name in &names {
             while cluster.has_attachment(name).await? {
-                tokio::time::sleep(PAUSE).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
         }
     }

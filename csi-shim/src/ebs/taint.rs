@@ -1,4 +1,4 @@
-//! Lifts the taint that keeps pods off a new node until its volumes can be mounted.
+//! Removes the taint that keeps pods off a new node until its volumes can be mounted.
 
 use std::time::{Duration, Instant};
 
@@ -11,36 +11,38 @@ use crate::settings::Backend;
 const TAINT: &str = "ebs.csi.aws.com/agent-not-ready";
 
 /// A provisioner can add the taint after the node, and this pod, have started.
-const WATCH_FOR: Duration = Duration::from_secs(600);
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// Pods wait for the taint to go, so look more often while it is there.
-const LONGEST_PAUSE_TAINTED: Duration = Duration::from_secs(4);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-const AGENT_DEADLINE: Duration = Duration::from_secs(10);
+const WATCH_DURATION: Duration = Duration::from_secs(600);
+const INITIAL_POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Pods wait for the taint to go, so poll more often while it is there.
+const MAX_POLL_INTERVAL_WHILE_TAINTED: Duration = Duration::from_secs(4);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(30);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// `volume_limit` is what NodeGetInfo reports, where zero is no limit.
 pub async fn remove_startup_taint(cluster: Cluster, agent: Agent, volume_limit: u32) {
-    let (started, mut pause, mut last_said) = (Instant::now(), FIRST_PAUSE, None);
+    let (started, mut interval, mut last_warning) = (Instant::now(), INITIAL_POLL_INTERVAL, None);
     loop {
-        let (longest, news) = match attempt(&cluster, &agent, volume_limit).await {
-            Ok(None) if started.elapsed() > WATCH_FOR => return,
-            Ok(None) => (LONGEST_PAUSE, None),
+        let (max_interval, warning) = match try_remove_taint(&cluster, &agent, volume_limit).await {
+            Ok(None) if started.elapsed() > WATCH_DURATION => return,
+            Ok(None) => (MAX_POLL_INTERVAL, None),
             Ok(Some(why)) => {
-                (LONGEST_PAUSE_TAINTED, Some(format!("keeping the taint {TAINT}: {why}")))
+                (MAX_POLL_INTERVAL_WHILE_TAINTED, Some(format!("keeping the taint {TAINT}: {why}")))
             }
-            Err(error) => (LONGEST_PAUSE, Some(format!("to remove any start-up taint: {error}"))),
+            Err(error) => {
+                (MAX_POLL_INTERVAL, Some(format!("to remove any start-up taint: {error}")))
+            }
         };
-        if let Some(news) = news.as_ref().filter(|_| news != last_said) {
-            tracing::warn!("{news}");
+        if let Some(warning) = warning.as_ref().filter(|_| warning != last_warning) {
+            tracing::warn!("{warning}");
         }
-        last_said = news;
-        tokio::time::sleep(pause.min(longest)).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        last_warning = warning;
+        tokio::time::sleep(interval.min(max_interval)).await;
+        interval = (interval * 2).min(MAX_POLL_INTERVAL);
     }
 }
 
 /// Says why the taint has to stay, or `None` if the node is without it now.
-async fn attempt(
+async fn try_remove_taint(
     cluster: &Cluster,
     agent: &Agent,
     volume_limit: u32,
@@ -56,7 +58,7 @@ async fn attempt(
     if !entry.is_some_and(|entry| !limited || entry["allocatable"]["count"].is_number()) {
         return Ok(Some("kubelet has not registered the driver yet".to_owned()));
     }
-    if let Err(status) = agent.within(AGENT_DEADLINE).probe(Backend::Ebs).await {
+    if let Err(status) = agent.with_timeout(AGENT_TIMEOUT).probe(Backend::Ebs).await {
         return Ok(Some(status.message().to_owned()));
     }
     // The test fails the patch if someone else has changed the list, rather than undo their change.

@@ -10,20 +10,20 @@ use super::field::{self, Map, invalid, quote};
 use crate::settings::Backend;
 
 const CONTEXT: &str = "volume_context";
-const ALIAS_PREFIX: &str = "local-ebs://";
+const NODE_LOCAL_ID_PREFIX: &str = "local-ebs://";
 
 /// An id such as `local-ebs://dev/xvdbf` stands for a different volume on each node.
-pub fn is_alias(backend: Backend, id: &str) -> bool {
-    backend == Backend::Ebs && id.starts_with(ALIAS_PREFIX)
+pub fn is_node_local_id(backend: Backend, id: &str) -> bool {
+    backend == Backend::Ebs && id.starts_with(NODE_LOCAL_ID_PREFIX)
 }
 
-/// For stage and publish, the controller says which volume an alias stands for.
-pub fn real_id<'a>(
+/// For stage and publish, `publish_context` says which volume a `local-ebs://` id stands for.
+pub fn resolve_volume_id<'a>(
     backend: Backend,
     id: &'a str,
     publish_context: &'a Map,
 ) -> Result<&'a str, Status> {
-    if !is_alias(backend, id) {
+    if !is_node_local_id(backend, id) {
         return Ok(id);
     }
     let Some(real) = publish_context.get("volumeID") else {
@@ -33,8 +33,8 @@ pub fn real_id<'a>(
     field::required("publish_context.volumeID", real)
 }
 
-/// Other calls have no context, so there an alias stands for the volume at their path.
-pub fn mounted_at<'a>(volumes: &'a [v1::Volume], path: &str) -> Option<&'a str> {
+/// Other calls have no context, so their `local-ebs://` id means the volume mounted at their path.
+pub fn volume_mounted_at<'a>(volumes: &'a [v1::Volume], path: &str) -> Option<&'a str> {
     let is_there = |staging: &v1::Staging| {
         let targets = staging.publications.iter().map(|publication| &publication.path);
         targets.chain([&staging.path]).any(|known| Path::new(known) == Path::new(path))
@@ -45,8 +45,8 @@ pub fn mounted_at<'a>(volumes: &'a [v1::Volume], path: &str) -> Option<&'a str> 
 
 /// For a mount that the EBS plugin made, a guess by attach name. It picks no disk to mount, and
 /// the agent acts only if the call's path really holds that volume.
-pub fn attached_as<'a>(devices: &'a [v1::Device], alias: &str) -> Option<&'a str> {
-    let name = Path::new(alias.strip_prefix(ALIAS_PREFIX)?).file_name()?;
+pub fn volume_by_attach_name<'a>(devices: &'a [v1::Device], alias: &str) -> Option<&'a str> {
+    let name = Path::new(alias.strip_prefix(NODE_LOCAL_ID_PREFIX)?).file_name()?;
     let mut named = devices.iter().filter(|device| !device.id.is_empty() && !device.linked);
     let found = named.find(|device| Path::new(&device.attach_name).file_name() == Some(name));
     found.map(|device| device.id.as_str())
@@ -77,9 +77,9 @@ pub fn format_options(context: &Map, filesystem: Filesystem) -> Result<v1::Forma
         inode_size: number(context, "inodesize")?,
         bytes_per_inode: number(context, "bytesperinode")?,
         inode_count: number(context, "numberofinodes")?,
-        bigalloc: field::switch(CONTEXT, context, "ext4bigalloc")?,
+        bigalloc: field::boolean(CONTEXT, context, "ext4bigalloc")?,
         cluster_size: number(context, "ext4clustersize")?,
-        encryption: field::switch(CONTEXT, context, "ext4encryptionsupport")?,
+        encryption: field::boolean(CONTEXT, context, "ext4encryptionsupport")?,
         legacy_xfs: false,
     })
 }

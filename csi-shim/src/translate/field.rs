@@ -28,7 +28,7 @@ pub fn quote(text: &str) -> String {
     }
 }
 
-fn within(field: &str, bytes: usize, limit: usize) -> Result<(), Status> {
+fn check_length(field: &str, bytes: usize, limit: usize) -> Result<(), Status> {
     if bytes > limit {
         return Err(invalid(field, format!("is {bytes} bytes; shorten it to at most {limit}")));
     }
@@ -36,7 +36,7 @@ fn within(field: &str, bytes: usize, limit: usize) -> Result<(), Status> {
 }
 
 pub fn optional(field: &str, value: &str) -> Result<(), Status> {
-    within(field, value.len(), MAX_STRING_BYTES)
+    check_length(field, value.len(), MAX_STRING_BYTES)
 }
 
 pub fn required<'a>(field: &str, value: &'a str) -> Result<&'a str, Status> {
@@ -61,15 +61,15 @@ pub fn path(field: &str, value: &str) -> Result<(), Status> {
 }
 
 pub fn map(field: &str, map: &Map) -> Result<(), Status> {
-    within(field, map.iter().map(|(key, value)| key.len() + value.len()).sum(), MAX_MAP_BYTES)
+    check_length(field, map.iter().map(|(key, value)| key.len() + value.len()).sum(), MAX_MAP_BYTES)
 }
 
 pub fn list(field: &str, items: &[String]) -> Result<(), Status> {
-    within(field, items.iter().map(String::len).sum(), MAX_MAP_BYTES)
+    check_length(field, items.iter().map(String::len).sum(), MAX_MAP_BYTES)
 }
 
 /// A key of the map `field` that is true or false, and false when absent.
-pub fn switch(field: &str, map: &Map, key: &str) -> Result<bool, Status> {
+pub fn boolean(field: &str, map: &Map, key: &str) -> Result<bool, Status> {
     let Some(value) = map.get(key) else { return Ok(false) };
     value.to_ascii_lowercase().parse().map_err(|_| {
         invalid(field, format!("has {key} = {}; write \"true\" or \"false\"", quote(value)))

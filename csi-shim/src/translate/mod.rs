@@ -1,12 +1,12 @@
 //! Pure functions between CSI's messages and the agent's.
 
-mod capability;
 pub mod ebs;
 pub mod field;
-pub mod offers;
 pub mod pool;
 pub mod reply;
+pub mod service_capabilities;
 pub mod stage;
+mod volume_capability;
 
 #[cfg(test)]
 mod tests;

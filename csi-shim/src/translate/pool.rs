@@ -5,8 +5,8 @@ use blockagent_csi::csi::{self, volume_content_source};
 use blockagent_proto::v1::{self, Filesystem, access, source};
 use tonic::Status;
 
-use super::capability::{self, Capability};
 use super::field::{self, Map, invalid, missing, quote};
+use super::volume_capability::{self, Capability};
 use crate::settings::{Backend, Expansion, LOCAL_TOPOLOGY_KEY, Settings};
 
 const CAPABILITIES: &str = "volume_capabilities";
@@ -16,7 +16,7 @@ pub fn create(
     request: &csi::CreateVolumeRequest,
 ) -> Result<v1::CreateVolumeRequest, Status> {
     field::map("secrets", &request.secrets)?;
-    no_mutable_parameters(&request.mutable_parameters)?;
+    reject_mutable_parameters(&request.mutable_parameters)?;
     let create = v1::CreateVolumeRequest {
         name: field::name(&request.name)?,
         access: Some(v1::Access { r#type: Some(common_access(&request.volume_capabilities)?) }),
@@ -30,8 +30,10 @@ pub fn create(
         ),
     };
     let requisite = request.accessibility_requirements.as_ref().map_or(&[][..], |r| &r.requisite);
-    if !requisite.is_empty() && !requisite.iter().any(|topology| is_here(settings, topology)) {
-        // This code sends the claim to another node.
+    if !requisite.is_empty()
+        && !requisite.iter().any(|topology| includes_this_node(settings, topology))
+    {
+        // On RESOURCE_EXHAUSTED the provisioner has the claim scheduled to another node.
         return Err(Status::resource_exhausted(format!(
             "accessibility_requirements leaves out {LOCAL_TOPOLOGY_KEY}={}, the only place where \
              this driver makes volumes; ask the driver on a node that it lists",
@@ -41,24 +43,25 @@ pub fn create(
     Ok(create)
 }
 
-fn is_here(settings: &Settings, topology: &csi::Topology) -> bool {
+fn includes_this_node(settings: &Settings, topology: &csi::Topology) -> bool {
     topology.segments.is_empty()
         || topology.segments.get(LOCAL_TOPOLOGY_KEY) == Some(&settings.node_id)
 }
 
-/// The one use that serves all of `capabilities`. Mount flags are for each stage to give.
+/// Returns the access type that satisfies all of `capabilities`. Mount flags are left out, since
+/// each NodeStageVolume brings its own.
 fn common_access(capabilities: &[csi::VolumeCapability]) -> Result<access::Type, Status> {
     let mut uses = Vec::new();
     for capability in capabilities {
         let capability = Capability::parse(CAPABILITIES, Some(capability))?;
-        if let Some(refusal) = capability.refusal(CAPABILITIES, Backend::Local) {
+        if let Some(refusal) = capability.unsupported_reason(CAPABILITIES, Backend::Local) {
             return Err(Status::invalid_argument(refusal));
         }
         uses.push(capability.filesystem());
     }
     // A named filesystem sorts after an unspecified one.
     let common = *uses.iter().max().ok_or_else(|| missing(CAPABILITIES))?;
-    if !uses.iter().all(|&other| agree(common, other)) {
+    if !uses.iter().all(|&other| are_compatible(common, other)) {
         let problem = "ask for more than one of raw block, ext4, ext3 and xfs; choose one";
         return Err(invalid(CAPABILITIES, problem));
     }
@@ -72,12 +75,12 @@ fn common_access(capabilities: &[csi::VolumeCapability]) -> Result<access::Type,
 }
 
 /// `None` is raw block.
-fn agree(a: Option<Filesystem>, b: Option<Filesystem>) -> bool {
+fn are_compatible(a: Option<Filesystem>, b: Option<Filesystem>) -> bool {
     a == b || a.zip(b).is_some_and(|(a, b)| [a, b].contains(&Filesystem::Unspecified))
 }
 
 /// A misspelled key would otherwise give a volume that silently lacks what was asked for.
-fn known_parameters(parameters: &Map, known: &[&str], fix: &str) -> Result<(), Status> {
+fn reject_unknown_parameters(parameters: &Map, known: &[&str], fix: &str) -> Result<(), Status> {
     field::map("parameters", parameters)?;
     let is_known = |key: &str| known.contains(&key) || key.starts_with("csi.storage.k8s.io/");
     match parameters.keys().filter(|key| !is_known(key)).min() {
@@ -90,11 +93,11 @@ fn known_parameters(parameters: &Map, known: &[&str], fix: &str) -> Result<(), S
 
 fn preallocate(parameters: &Map) -> Result<bool, Status> {
     let fix = "use only preallocate, and csi.storage.k8s.io/fstype for the filesystem";
-    known_parameters(parameters, &["preallocate"], fix)?;
-    field::switch("parameters", parameters, "preallocate")
+    reject_unknown_parameters(parameters, &["preallocate"], fix)?;
+    field::boolean("parameters", parameters, "preallocate")
 }
 
-fn no_mutable_parameters(parameters: &Map) -> Result<(), Status> {
+fn reject_mutable_parameters(parameters: &Map) -> Result<(), Status> {
     if parameters.is_empty() {
         return Ok(());
     }
@@ -117,13 +120,15 @@ fn content_source(content: &csi::VolumeContentSource) -> Result<v1::Source, Stat
 }
 
 /// Refuses a malformed request. One that is well formed but cannot be met is for [`validate`].
-pub fn check_validation(request: &csi::ValidateVolumeCapabilitiesRequest) -> Result<(), Status> {
+pub fn check_validate_request(
+    request: &csi::ValidateVolumeCapabilitiesRequest,
+) -> Result<(), Status> {
     field::required("volume_id", &request.volume_id)?;
     if request.volume_capabilities.is_empty() {
         return Err(missing(CAPABILITIES));
     }
     for capability in &request.volume_capabilities {
-        capability::parts(CAPABILITIES, Some(capability))?;
+        volume_capability::required_fields(CAPABILITIES, Some(capability))?;
     }
     field::map("volume_context", &request.volume_context)?;
     field::map("parameters", &request.parameters)?;
@@ -134,7 +139,7 @@ pub fn validate(
     volume: &v1::Volume,
     request: csi::ValidateVolumeCapabilitiesRequest,
 ) -> csi::ValidateVolumeCapabilitiesResponse {
-    let (confirmed, message) = match fits(volume, &request) {
+    let (confirmed, message) = match check_compatible(volume, &request) {
         Err(refusal) => (None, refusal.message().to_owned()),
         Ok(()) => {
             let confirmed = Confirmed {
@@ -149,14 +154,14 @@ pub fn validate(
     csi::ValidateVolumeCapabilitiesResponse { confirmed, message }
 }
 
-fn fits(
+fn check_compatible(
     volume: &v1::Volume,
     request: &csi::ValidateVolumeCapabilitiesRequest,
 ) -> Result<(), Status> {
-    no_mutable_parameters(&request.mutable_parameters)?;
-    let asked = capability::filesystem_of(&common_access(&request.volume_capabilities)?);
+    reject_mutable_parameters(&request.mutable_parameters)?;
+    let asked = volume_capability::filesystem_of(&common_access(&request.volume_capabilities)?);
     let has = volume.access.as_ref().and_then(|access| access.r#type.as_ref());
-    if !has.is_some_and(|has| agree(capability::filesystem_of(has), asked)) {
+    if !has.is_some_and(|has| are_compatible(volume_capability::filesystem_of(has), asked)) {
         let problem = "ask for a use that the volume was not made for; see blockctl volumes";
         return Err(invalid(CAPABILITIES, problem));
     }
@@ -166,7 +171,7 @@ fn fits(
     Ok(())
 }
 
-/// The largest volume of the sort asked about that can be made now.
+/// Returns the size of the largest volume with these parameters that can be created now.
 pub fn capacity(
     settings: &Settings,
     request: &csi::GetCapacityRequest,
@@ -175,8 +180,9 @@ pub fn capacity(
     let preallocate = preallocate(&request.parameters)?;
     // The provisioner asks with an UNKNOWN access mode, so a capability need not be complete.
     let mut modes = request.volume_capabilities.iter().filter_map(|asked| asked.access_mode);
-    let shared = modes.any(|access_mode| capability::is_multi_node(access_mode.mode()));
-    let elsewhere = request.accessible_topology.as_ref().is_some_and(|t| !is_here(settings, t));
+    let shared = modes.any(|access_mode| volume_capability::is_multi_node(access_mode.mode()));
+    let elsewhere =
+        request.accessible_topology.as_ref().is_some_and(|t| !includes_this_node(settings, t));
     Ok(match (shared || elsewhere, preallocate) {
         (true, _) => 0,
         (false, true) => pool.available_preallocated_bytes,
@@ -209,7 +215,11 @@ pub fn expand(
 
 pub fn snapshot(request: &csi::CreateSnapshotRequest) -> Result<v1::CreateSnapshotRequest, Status> {
     field::map("secrets", &request.secrets)?;
-    known_parameters(&request.parameters, &[], "remove it, as snapshots take no parameters")?;
+    reject_unknown_parameters(
+        &request.parameters,
+        &[],
+        "remove it, as snapshots take no parameters",
+    )?;
     Ok(v1::CreateSnapshotRequest {
         name: field::name(&request.name)?,
         source_volume_id: field::required("source_volume_id", &request.source_volume_id)?

@@ -7,12 +7,12 @@ use tonic::Status;
 
 use crate::settings::Settings;
 
-pub fn signed(count: u64) -> i64 {
+pub fn saturating_i64(count: u64) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }
 
-/// A part that the agent always sends, though protobuf cannot say so.
-pub fn present<T>(part: Option<T>) -> Result<T, Status> {
+/// Unwraps a field that the agent always sets, though protobuf makes it optional.
+pub fn required<T>(part: Option<T>) -> Result<T, Status> {
     part.ok_or_else(|| {
         Status::internal(
             "blockagent's reply is incomplete; run matching versions of it and the shim",
@@ -44,9 +44,9 @@ pub fn condition(problems: &[v1::Problem]) -> csi::VolumeCondition {
 pub fn stats(volume: &v1::Volume) -> csi::NodeGetVolumeStatsResponse {
     let row = |unit: Unit, total, used, available| csi::VolumeUsage {
         unit: unit.into(),
-        total: signed(total),
-        used: signed(used),
-        available: signed(available),
+        total: saturating_i64(total),
+        used: saturating_i64(used),
+        available: saturating_i64(available),
     };
     let usage = match volume.staging.as_ref().and_then(|staging| staging.usage) {
         Some(usage) => vec![
@@ -72,7 +72,7 @@ pub fn volume(settings: &Settings, volume: &v1::Volume) -> csi::Volume {
     });
     csi::Volume {
         volume_id: volume.id.clone(),
-        capacity_bytes: signed(volume.size_bytes),
+        capacity_bytes: saturating_i64(volume.size_bytes),
         volume_context: Default::default(),
         content_source: content.map(|content| csi::VolumeContentSource { r#type: Some(content) }),
         accessible_topology: settings.topology().into_iter().collect(),
@@ -84,7 +84,7 @@ pub fn snapshot(snapshot: &v1::Snapshot) -> csi::Snapshot {
     csi::Snapshot {
         snapshot_id: snapshot.id.clone(),
         source_volume_id: snapshot.source_volume_id.clone(),
-        size_bytes: signed(snapshot.size_bytes),
+        size_bytes: saturating_i64(snapshot.size_bytes),
         creation_time: Some(created),
         ready_to_use: snapshot.problems.iter().all(|problem| problem.severity() != Severity::Error),
         group_snapshot_id: String::new(),

@@ -1,19 +1,20 @@
-//! Stage and publish. A publish repeats its stage, so the two share one translation.
+//! Stage and publish. The agent's publish request contains a stage request, so the two share
+//! one translation.
 
 use blockagent_csi::csi;
 use blockagent_csi::csi::volume_capability::access_mode::Mode;
 use blockagent_proto::v1;
 use tonic::Status;
 
-use super::capability::{self, Capability};
 use super::ebs;
 use super::field::{self, Map};
+use super::volume_capability::{self, Capability};
 use crate::settings::{Backend, Settings};
 
 const CAPABILITY: &str = "volume_capability";
 
 /// The fields that both requests have.
-struct Shared<'a> {
+struct CommonFields<'a> {
     id: &'a str,
     staging_path: &'a str,
     publish_context: &'a Map,
@@ -30,7 +31,7 @@ pub fn stage(
     let capability = Capability::parse(CAPABILITY, request.volume_capability.as_ref())?;
     let csi::NodeStageVolumeRequest { publish_context, volume_context, secrets, .. } = request;
     let staging_path = &request.staging_target_path;
-    Shared { id, staging_path, publish_context, volume_context, secrets }
+    CommonFields { id, staging_path, publish_context, volume_context, secrets }
         .stage(settings, capability)
 }
 
@@ -48,7 +49,7 @@ pub fn publish(
         ));
     }
     let csi::NodePublishVolumeRequest { publish_context, volume_context, secrets, .. } = request;
-    let shared = Shared { id, staging_path, publish_context, volume_context, secrets };
+    let common = CommonFields { id, staging_path, publish_context, volume_context, secrets };
     Ok(v1::PublishVolumeRequest {
         target_path: request.target_path.clone(),
         read_only: request.readonly || capability.read_only(),
@@ -58,11 +59,11 @@ pub fn publish(
             "csi.storage.k8s.io/pod.namespace",
             "csi.storage.k8s.io/pod.name",
         ),
-        stage: Some(shared.stage(settings, capability)?),
+        stage: Some(common.stage(settings, capability)?),
     })
 }
 
-impl Shared<'_> {
+impl CommonFields<'_> {
     fn stage(
         &self,
         settings: &Settings,
@@ -72,7 +73,7 @@ impl Shared<'_> {
         field::map("publish_context", self.publish_context)?;
         field::map("volume_context", self.volume_context)?;
         field::map("secrets", self.secrets)?;
-        if let Some(refusal) = capability.refusal(CAPABILITY, backend) {
+        if let Some(refusal) = capability.unsupported_reason(CAPABILITY, backend) {
             return Err(Status::failed_precondition(refusal));
         }
         let partition = match backend {
@@ -90,10 +91,14 @@ impl Shared<'_> {
             }
         };
         Ok(v1::StageVolumeRequest {
-            volume: Some(backend.volume(ebs::real_id(backend, self.id, self.publish_context)?)),
+            volume: Some(backend.volume(ebs::resolve_volume_id(
+                backend,
+                self.id,
+                self.publish_context,
+            )?)),
             staging_path: self.staging_path.to_owned(),
             read_only: capability.read_only(),
-            multi_node: capability::is_multi_node(capability.mode),
+            multi_node: volume_capability::is_multi_node(capability.mode),
             access: Some(v1::Access { r#type: Some(capability.access) }),
             partition,
             format,

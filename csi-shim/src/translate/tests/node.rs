@@ -145,12 +145,12 @@ fn an_alias_is_resolved_by_context_then_by_path_then_by_attach_name() {
     let staging = Some(v1::Staging { path: "/s".into(), publications, ..Default::default() });
     let volumes = [v1::Volume { id: "vol-2".into(), staging, ..Default::default() }];
     for (path, id) in [("/s", Some("vol-2")), ("/t/", Some("vol-2")), ("/u", None)] {
-        assert_eq!(ebs::mounted_at(&volumes, path), id, "{path}");
+        assert_eq!(ebs::volume_mounted_at(&volumes, path), id, "{path}");
     }
     for (name, id) in [("xvdf", Some("vol-2")), ("/dev/xvdf", Some("vol-2")), ("", None)] {
         let disk =
             v1::Device { id: "vol-2".into(), attach_name: name.into(), ..Default::default() };
-        assert_eq!(ebs::attached_as(&[disk], alias), id, "{name}");
+        assert_eq!(ebs::volume_by_attach_name(&[disk], alias), id, "{name}");
     }
 }
 

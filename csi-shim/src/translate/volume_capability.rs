@@ -14,8 +14,8 @@ pub struct Capability {
     pub mode: Mode,
 }
 
-/// Checks that the required parts are there, whatever they ask for.
-pub fn parts<'a>(
+/// Checks that the access type and mode are set, but not that they are supported.
+pub fn required_fields<'a>(
     field: &str,
     capability: Option<&'a VolumeCapability>,
 ) -> Result<(&'a AccessType, Mode), Status> {
@@ -40,10 +40,10 @@ pub fn is_multi_node(mode: Mode) -> bool {
 
 impl Capability {
     pub fn parse(field: &str, capability: Option<&VolumeCapability>) -> Result<Self, Status> {
-        let (access, mode) = parts(field, capability)?;
+        let (access, mode) = required_fields(field, capability)?;
         let access = match access {
             AccessType::Block(_) => access::Type::Block(v1::BlockAccess {}),
-            AccessType::Mount(mount) => access::Type::Filesystem(mounted(field, mount)?),
+            AccessType::Mount(mount) => access::Type::Filesystem(filesystem_access(field, mount)?),
         };
         Ok(Self { access, mode })
     }
@@ -57,8 +57,9 @@ impl Capability {
         matches!(self.mode, Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly)
     }
 
-    /// Why no volume of this backend can be used so. The code differs from call to call.
-    pub fn refusal(&self, field: &str, backend: Backend) -> Option<String> {
+    /// Says why this backend does not support the access mode, if it does not. The caller picks the
+    /// status code, which CSI sets for each RPC.
+    pub fn unsupported_reason(&self, field: &str, backend: Backend) -> Option<String> {
         let why = match (backend, self.filesystem()) {
             _ if !is_multi_node(self.mode) => return None,
             (Backend::Local, _) => "a local volume is on one node; use a SINGLE_NODE mode",
@@ -78,7 +79,7 @@ pub fn filesystem_of(access: &access::Type) -> Option<Filesystem> {
     }
 }
 
-fn mounted(field: &str, mount: &MountVolume) -> Result<v1::FilesystemAccess, Status> {
+fn filesystem_access(field: &str, mount: &MountVolume) -> Result<v1::FilesystemAccess, Status> {
     let filesystem = match mount.fs_type.to_ascii_lowercase().as_str() {
         "" => Filesystem::Unspecified,
         "ext4" => Filesystem::Ext4,

@@ -1,4 +1,4 @@
-//! The node as the EBS controller and the scheduler need it described.
+//! NodeGetInfo for EBS: the instance id, the zone and the attachment limit.
 
 use std::collections::HashMap;
 
@@ -16,8 +16,8 @@ const EBS_ZONE_LABEL: &str = "topology.ebs.csi.aws.com/zone";
 const NITRO_ATTACHMENTS: u32 = 27;
 const ROOT_DISK: u32 = 1;
 
-/// What the flags say, and where to ask for the rest.
-pub struct NodeFacts {
+/// Holds the values that flags give, and a Kubernetes client to read the others from the Node.
+pub struct NodeInfoSource {
     instance_id: Option<String>,
     zone: Option<String>,
     /// Zero is no limit.
@@ -25,7 +25,7 @@ pub struct NodeFacts {
     cluster: Option<Cluster>,
 }
 
-impl NodeFacts {
+impl NodeInfoSource {
     pub fn new(flags: &Flags) -> Result<Self, &'static str> {
         let ebs = &flags.ebs;
         Ok(Self {
@@ -54,7 +54,8 @@ impl NodeFacts {
     }
 
     fn describe(&self, node: Option<&Node>) -> Result<csi::NodeGetInfoResponse, Status> {
-        let (zone_in_id, instance) = node.and_then(|it| split(&it.spec.provider_id)).unzip();
+        let (zone_in_id, instance) =
+            node.and_then(|it| parse_provider_id(&it.spec.provider_id)).unzip();
         let node_id = self.instance_id.as_deref().or(instance).ok_or_else(|| {
             let found = node.map_or("", |node| &node.spec.provider_id);
             Status::failed_precondition(format!(
@@ -86,7 +87,7 @@ impl NodeFacts {
 }
 
 /// The zone, which may be empty, and the instance in `aws:///us-east-1a/i-0123`.
-fn split(provider_id: &str) -> Option<(&str, &str)> {
+fn parse_provider_id(provider_id: &str) -> Option<(&str, &str)> {
     let mut parts = provider_id.strip_prefix("aws://")?.rsplit('/');
     let instance = parts.next().filter(|id| id.starts_with("i-"))?;
     Some((parts.next().unwrap_or(""), instance))
@@ -135,7 +136,7 @@ mod tests {
             ("", None),
         ];
         for (provider_id, parts) in cases {
-            assert_eq!(split(provider_id), parts, "{provider_id}");
+            assert_eq!(parse_provider_id(provider_id), parts, "{provider_id}");
         }
     }
 }
