@@ -11,9 +11,9 @@ use tonic::{Request, Response, Status};
 
 use crate::error::{Error, Result};
 
-/// For calls that only look. One that changes something has no deadline: a copy can take hours.
-const LOOK: Duration = Duration::from_secs(60);
-const PROGRESS_EVERY: Duration = Duration::from_millis(200);
+/// For read-only calls. One that changes something has no deadline: a copy can take hours.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Agent {
     socket: PathBuf,
@@ -43,21 +43,21 @@ impl Agent {
     }
 
     pub async fn devices(&self) -> Result<Vec<v1::Device>> {
-        Ok(self.call(look(v1::ListDevicesRequest {}), Client::list_devices).await?.devices)
+        Ok(self.call(query(v1::ListDevicesRequest {}), Client::list_devices).await?.devices)
     }
 
     pub async fn volumes(&self) -> Result<Vec<v1::Volume>> {
-        let request = look(v1::ListVolumesRequest::default());
+        let request = query(v1::ListVolumesRequest::default());
         Ok(self.call(request, Client::list_volumes).await?.volumes)
     }
 
     pub async fn snapshots(&self) -> Result<Vec<v1::Snapshot>> {
-        let request = look(v1::ListSnapshotsRequest::default());
+        let request = query(v1::ListSnapshotsRequest::default());
         Ok(self.call(request, Client::list_snapshots).await?.snapshots)
     }
 
     pub async fn pool(&self) -> Result<v1::GetPoolStatusResponse> {
-        self.call(look(v1::GetPoolStatusRequest {}), Client::get_pool_status).await
+        self.call(query(v1::GetPoolStatusRequest {}), Client::get_pool_status).await
     }
 
     /// Fails with the reason if the pool is unavailable.
@@ -68,13 +68,13 @@ impl Agent {
         }
     }
 
-    /// In Prometheus's text format.
+    /// Returns the metrics in Prometheus's text format.
     pub async fn metrics(&self) -> Result<String> {
-        Ok(self.call(look(v1::GetMetricsRequest::default()), Client::get_metrics).await?.text)
+        Ok(self.call(query(v1::GetMetricsRequest::default()), Client::get_metrics).await?.text)
     }
 
     pub async fn status(&self, recheck: bool) -> Result<v1::GetNodeStatusResponse> {
-        self.call(look(v1::GetNodeStatusRequest { recheck }), Client::get_node_status).await
+        self.call(query(v1::GetNodeStatusRequest { recheck }), Client::get_node_status).await
     }
 
     /// Runs `work`, which makes something called `name`. On a terminal, a bar follows its copy.
@@ -84,14 +84,14 @@ impl Agent {
         }
         tokio::select! {
             done = work => done,
-            never = self.follow_copy(name) => match never {},
+            never = self.show_copy_progress(name) => match never {},
         }
     }
 
-    async fn follow_copy(&self, name: &str) -> std::convert::Infallible {
+    async fn show_copy_progress(&self, name: &str) -> std::convert::Infallible {
         let mut bar = None;
         loop {
-            tokio::time::sleep(PROGRESS_EVERY).await;
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
             // If the agent is lost, the call being followed says so.
             let operations = self.status(false).await.unwrap_or_default().operations;
             let copy = operations.iter().find(|it| it.subject_name == name && it.total_bytes > 0);
@@ -104,9 +104,9 @@ impl Agent {
     }
 }
 
-fn look<Q>(message: Q) -> Request<Q> {
+fn query<Q>(message: Q) -> Request<Q> {
     let mut request = Request::new(message);
-    request.set_timeout(LOOK);
+    request.set_timeout(QUERY_TIMEOUT);
     request
 }
 

@@ -159,7 +159,7 @@ pub enum Verb {
     Forget(Repair),
     /// Take what is now in the pool's folder for the pool, after its disk was replaced
     #[command(after_help = "Examples:\n  blockctl accept-pool --dry-run\n  blockctl accept-pool")]
-    AcceptPool(Consent),
+    AcceptPool(Confirmation),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(blockctl completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -222,11 +222,11 @@ pub struct Repair {
     #[arg(long, value_name = "NUMBER")]
     pub partition: Option<u32>,
     #[command(flatten)]
-    pub consent: Consent,
+    pub confirmation: Confirmation,
 }
 
 #[derive(Debug, Args)]
-pub struct Consent {
+pub struct Confirmation {
     /// Only show what is there
     #[arg(long, short = 'n', conflicts_with = "yes")]
     pub dry_run: bool,

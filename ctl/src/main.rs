@@ -5,9 +5,9 @@
 mod agent;
 mod cli;
 mod error;
-mod find;
-mod manual;
-mod show;
+mod man_page;
+mod output;
+mod resolve;
 mod top;
 mod verbs;
 
@@ -30,7 +30,7 @@ async fn main() -> ExitCode {
         // The reader, such as `head`, has all that it wants.
         Err(Error::Terminal(error)) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
-            show::note(&format!("blockctl: {error}"));
+            output::note(&format!("blockctl: {error}"));
             ExitCode::FAILURE
         }
     }

@@ -1,55 +1,55 @@
-//! Loads as a table, and as JSON.
+//! I/O statistics as a table, and as JSON.
 
 use blockagent_proto::size::Size;
 use serde_json::{Value, json};
 
-use super::load::{Flow, Load};
-use crate::show::table;
+use super::stats::{IoStats, VolumeStats};
+use crate::output::table;
 
-pub fn json(load: &Load) -> Value {
-    let flow = |flow: &Flow| {
+pub fn json(volume: &VolumeStats) -> Value {
+    let io = |io: &IoStats| {
         json!({
-            "iops": flow.iops,
-            "bytes_per_second": flow.bytes_per_second,
-            "p50_seconds": flow.p50,
-            "p99_seconds": flow.p99,
+            "iops": io.iops,
+            "bytes_per_second": io.bytes_per_second,
+            "p50_seconds": io.p50,
+            "p99_seconds": io.p99,
         })
     };
     json!({
-        "id": load.id,
-        "name": load.name,
-        "device": load.device,
-        "in_flight": load.in_flight,
-        "read": flow(&load.read),
-        "write": flow(&load.write),
+        "id": volume.id,
+        "name": volume.name,
+        "device": volume.device,
+        "in_flight": volume.in_flight,
+        "read": io(&volume.read),
+        "write": io(&volume.write),
     })
 }
 
-pub fn table(loads: &[Load], is_traced: bool) -> Vec<String> {
-    if loads.is_empty() {
+pub fn table(volumes: &[VolumeStats], is_traced: bool) -> Vec<String> {
+    if volumes.is_empty() {
         return vec!["No volume is in use.".into()];
     }
     let heading = [
         "VOLUME", "R-IOPS", "READ/S", "R-P50", "R-P99", "W-IOPS", "WRITE/S", "W-P50", "W-P99",
         "QUEUE",
     ];
-    let cells = |flow: &Flow| {
-        let (p50, p99) = (flow.p50.map(time), flow.p99.map(time));
-        let bytes = Size(flow.bytes_per_second as u64).to_string();
-        [format!("{:.0}", flow.iops), bytes, p50.unwrap_or_default(), p99.unwrap_or_default()]
+    let cells = |io: &IoStats| {
+        let (p50, p99) = (io.p50.map(format_latency), io.p99.map(format_latency));
+        let bytes = Size(io.bytes_per_second as u64).to_string();
+        [format!("{:.0}", io.iops), bytes, p50.unwrap_or_default(), p99.unwrap_or_default()]
     };
-    let row = |load: &Load| {
-        let label = if load.name.is_empty() { &load.id } else { &load.name };
-        let ([a, b, c, d], [e, f, g, h]) = (cells(&load.read), cells(&load.write));
-        [label.clone(), a, b, c, d, e, f, g, h, load.in_flight.to_string()]
+    let row = |volume: &VolumeStats| {
+        let label = if volume.name.is_empty() { &volume.id } else { &volume.name };
+        let ([a, b, c, d], [e, f, g, h]) = (cells(&volume.read), cells(&volume.write));
+        [label.clone(), a, b, c, d, e, f, g, h, volume.in_flight.to_string()]
     };
-    let mut lines = table::with_heading(heading, loads.iter().map(row));
+    let mut lines = table::with_heading(heading, volumes.iter().map(row));
     lines.extend((!is_traced).then(|| "Latency is not traced; blockctl doctor says why.".into()));
     lines
 }
 
 /// Cuts the table so that its heading does not scroll off the screen.
-pub fn fit(mut lines: Vec<String>, (rows, columns): (u16, u16)) -> Vec<String> {
+pub fn fit_to_screen(mut lines: Vec<String>, (rows, columns): (u16, u16)) -> Vec<String> {
     let widest = lines.iter().map(|line| console::measure_text_width(line)).max().unwrap_or(0);
     let rows_each = widest.div_ceil(columns.max(1).into()).max(1);
     // The cursor takes a row.
@@ -61,7 +61,7 @@ pub fn fit(mut lines: Vec<String>, (rows, columns): (u16, u16)) -> Vec<String> {
     lines
 }
 
-fn time(seconds: f64) -> String {
+fn format_latency(seconds: f64) -> String {
     match seconds {
         ..0.001 => format!("{:.0}µs", seconds * 1e6),
         ..1.0 => format!("{:.1}ms", seconds * 1e3),
@@ -75,14 +75,14 @@ mod tests {
 
     #[test]
     fn a_time_has_the_unit_that_suits_it() {
-        assert_eq!([24e-6, 0.0983, 33.52].map(time), ["24µs", "98.3ms", "33.5s"]);
+        assert_eq!([24e-6, 0.0983, 33.52].map(format_latency), ["24µs", "98.3ms", "33.5s"]);
     }
 
     #[test]
     fn a_long_table_is_cut_to_the_screen_even_if_its_lines_wrap() {
         let lines = vec!["x".repeat(100); 30];
-        assert_eq!(fit(lines.clone(), (31, 100)), lines);
-        assert_eq!(fit(lines.clone(), (24, 100))[22..], ["(8 more lines)"]);
-        assert_eq!(fit(lines, (24, 80))[10..], ["(20 more lines)"]);
+        assert_eq!(fit_to_screen(lines.clone(), (31, 100)), lines);
+        assert_eq!(fit_to_screen(lines.clone(), (24, 100))[22..], ["(8 more lines)"]);
+        assert_eq!(fit_to_screen(lines, (24, 80))[10..], ["(20 more lines)"]);
     }
 }

@@ -1,6 +1,6 @@
 //! What each verb does.
 
-mod look;
+mod inspect;
 mod mount;
 mod pool;
 mod repair;
@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::agent::Agent;
 use crate::cli::{self, Verb};
 use crate::error::Result;
-use crate::{find, manual, show, top};
+use crate::{man_page, output, resolve, top};
 
 pub struct Session {
     pub agent: Agent,
@@ -34,14 +34,14 @@ impl Session {
             Verb::Doctor => self.doctor().await,
             Verb::Create { new, access, from: None } => self.create(new, &access, None).await,
             Verb::Create { new, access, from: Some(from) } => {
-                self.create(new, &access, Some(find::in_pool(agent, &from).await?)).await
+                self.create(new, &access, Some(resolve::in_pool(agent, &from).await?)).await
             }
             Verb::Clone { volume, new } => {
-                let from = source::From::VolumeId(find::pool_volume(agent, &volume).await?.id);
+                let from = source::From::VolumeId(resolve::pool_volume(agent, &volume).await?.id);
                 self.create(new, &cli::Access::default(), Some(from)).await
             }
             Verb::Restore { snapshot, new } => {
-                let from = source::From::SnapshotId(find::snapshot(agent, &snapshot).await?.id);
+                let from = source::From::SnapshotId(resolve::snapshot(agent, &snapshot).await?.id);
                 self.create(new, &cli::Access::default(), Some(from)).await
             }
             Verb::Snapshot { volume, name } => self.snapshot(&volume, &name).await,
@@ -52,19 +52,21 @@ impl Session {
             Verb::Unmount { volume, path } => self.unmount(&volume, path.as_deref()).await,
             Verb::Wipe(repair) => self.repair(repair::Kind::Wipe, &repair).await,
             Verb::Forget(repair) => self.repair(repair::Kind::Forget, &repair).await,
-            Verb::AcceptPool(consent) => self.accept_pool(&consent).await,
-            Verb::Completions { shell } => Ok(io::stdout().write_all(&manual::completions(shell))?),
-            Verb::Man => Ok(io::stdout().write_all(&manual::page()?)?),
+            Verb::AcceptPool(confirmation) => self.accept_pool(&confirmation).await,
+            Verb::Completions { shell } => {
+                Ok(io::stdout().write_all(&man_page::completions(shell))?)
+            }
+            Verb::Man => Ok(io::stdout().write_all(&man_page::page()?)?),
         }
     }
 
     /// Prints the result, in the form that was asked for.
     fn report(&self, json: &Value, text: &[String]) -> Result {
-        Ok(if self.json { show::lines(&[show::json_line(json)]) } else { show::lines(text) }?)
+        Ok(if self.json { output::lines(&[output::json_line(json)]) } else { output::lines(text) }?)
     }
 }
 
-/// `None` if the user left it open.
+/// Returns `None` if the user gave neither `--fs` nor `--block`.
 fn access(asked: &cli::Access) -> Option<v1::Access> {
     let filesystem = match asked.fs {
         Some(cli::Filesystem::Ext4) => v1::Filesystem::Ext4,
@@ -79,6 +81,6 @@ fn access(asked: &cli::Access) -> Option<v1::Access> {
     Some(v1::Access { r#type: Some(access::Type::Filesystem(mount)) })
 }
 
-fn at_least(size: Option<u64>) -> Option<v1::SizeRange> {
+fn size_at_least(size: Option<u64>) -> Option<v1::SizeRange> {
     size.map(|required_bytes| v1::SizeRange { required_bytes, limit_bytes: 0 })
 }

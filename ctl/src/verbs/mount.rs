@@ -10,17 +10,17 @@ use blockagent_proto::v1::access::Type;
 use blockagent_proto::{Client, v1};
 use serde_json::json;
 
-use super::{Session, access, at_least};
+use super::{Session, access, size_at_least};
 use crate::cli::Mount;
 use crate::error::{Error, Result};
-use crate::find;
-use crate::show::{self, words};
+use crate::output::{self, names};
+use crate::resolve;
 
 const DEFAULT_FOLDER: &str = "/mnt/blockagent";
 
 impl Session {
     pub(super) async fn mount(&self, args: Mount) -> Result {
-        let volume = find::volume(&self.agent, &args.volume).await?;
+        let volume = resolve::volume(&self.agent, &args.volume).await?;
         let path = absolute(&args.path.clone().unwrap_or_else(|| default_path(&volume)))?;
         let stage = stage_request(&volume, &args, &path)?;
         let staged = self.agent.call(stage.clone(), Client::stage_volume).await?;
@@ -41,8 +41,8 @@ impl Session {
             changed |= published.changed;
             warnings.extend(published.warnings);
         }
-        warnings.iter().for_each(|warning| show::note(&format!("warning: {warning}")));
-        let name = words::label(&volume);
+        warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
+        let name = names::label(&volume);
         let line = match (changed, staged.formatted) {
             (_, true) => format!("Formatted {name} and mounted it at {path}"),
             (true, false) => format!("Mounted {name} at {path}"),
@@ -59,15 +59,15 @@ impl Session {
     }
 
     pub(super) async fn grow(&self, name: &str, size: Option<u64>, retry: bool) -> Result {
-        let volume = find::volume(&self.agent, name).await?;
+        let volume = resolve::volume(&self.agent, name).await?;
         let request = v1::ExpandVolumeRequest {
-            volume: find::reference(&volume),
-            size: at_least(size),
+            volume: resolve::volume_ref(&volume),
+            size: size_at_least(size),
             retry,
             ..Default::default()
         };
         let reply = self.agent.call(request, Client::expand_volume).await?;
-        let (name, now) = (words::label(&volume), Size(reply.size_bytes));
+        let (name, now) = (names::label(&volume), Size(reply.size_bytes));
         let mut line = match reply.changed {
             true => format!("Grew {name} to {now}."),
             false if size.is_some_and(|size| size < now.0) => {
@@ -87,14 +87,14 @@ impl Session {
     pub(super) async fn unmount(&self, name: &str, path: Option<&Path>) -> Result {
         // With a path, the agent can clean up after a volume that it has no trace of.
         let volume = match path {
-            Some(_) => find::volume_or_absent_disk(&self.agent, name).await?,
-            None => find::volume(&self.agent, name).await?,
+            Some(_) => resolve::volume_or_absent_disk(&self.agent, name).await?,
+            None => resolve::volume(&self.agent, name).await?,
         };
         let plan = Teardown::plan(volume.staging.as_ref(), path.map(absolute).transpose()?);
         let mut changed = false;
         for target_path in plan.unpublish {
             let request =
-                v1::UnpublishVolumeRequest { volume: find::reference(&volume), target_path };
+                v1::UnpublishVolumeRequest { volume: resolve::volume_ref(&volume), target_path };
             changed |= self.agent.call(request, Client::unpublish_volume).await?.changed;
         }
         if let Some(path) = plan.unstage {
@@ -104,7 +104,7 @@ impl Session {
                 let _ = std::fs::remove_dir(path);
             }
         }
-        let name = words::label(&volume);
+        let name = names::label(&volume);
         let line = match (changed, path) {
             (true, _) => format!("Unmounted {name}."),
             (false, Some(path)) => format!("{name} is not mounted at {}", path.display()),
@@ -114,7 +114,7 @@ impl Session {
     }
 
     async fn unstage(&self, volume: &v1::Volume, path: &str) -> Result<bool> {
-        let volume = find::reference(volume);
+        let volume = resolve::volume_ref(volume);
         let request = v1::UnstageVolumeRequest { volume, staging_path: path.to_owned() };
         Ok(self.agent.call(request, Client::unstage_volume).await?.changed)
     }
@@ -140,7 +140,7 @@ fn stage_request(volume: &v1::Volume, args: &Mount, path: &str) -> Result<v1::St
         }
     };
     Ok(v1::StageVolumeRequest {
-        volume: find::reference(volume),
+        volume: resolve::volume_ref(volume),
         staging_path: staging_path.to_owned(),
         access: Some(v1::Access { r#type: Some(access) }),
         read_only: args.read_only,
@@ -172,7 +172,8 @@ struct Teardown {
 }
 
 impl Teardown {
-    /// Kubelet's publications go only when named, so the agent refuses to unstage a pod's volume.
+    /// Unpublishes one of kubelet's targets only if its path is given. Without that, the agent
+    /// refuses to unstage a volume that a pod uses.
     fn plan(staging: Option<&v1::Staging>, path: Option<String>) -> Self {
         let Some(staging) = staging else {
             return Self { unpublish: Vec::new(), unstage: Some(path.unwrap_or_default()) };

@@ -5,10 +5,10 @@ use blockagent_proto::v1::source;
 use blockagent_proto::{Client, v1};
 use serde_json::{Value, json};
 
-use super::{Session, access, at_least};
+use super::{Session, access, size_at_least};
 use crate::cli::{Access, NewVolume};
 use crate::error::Result;
-use crate::{find, show};
+use crate::{output, resolve};
 
 impl Session {
     pub(super) async fn create(
@@ -19,7 +19,7 @@ impl Session {
     ) -> Result {
         let request = v1::CreateVolumeRequest {
             name: new.name.clone(),
-            size: at_least(new.size),
+            size: size_at_least(new.size),
             access: access(asked),
             preallocate: new.preallocate,
             source: from.map(|from| v1::Source { from: Some(from) }),
@@ -29,20 +29,20 @@ impl Session {
         let reply = self.agent.with_progress(&new.name, call).await?;
         let volume = reply.volume.unwrap_or_default();
         let what = format!("volume {} ({}), {}", volume.name, volume.id, Size(volume.size_bytes));
-        self.report_made(show::json::volume(&volume), &what, reply.changed)
+        self.report_created(output::json::volume(&volume), &what, reply.changed)
     }
 
     pub(super) async fn snapshot(&self, volume: &str, name: &str) -> Result {
-        let source_volume_id = find::pool_volume(&self.agent, volume).await?.id;
+        let source_volume_id = resolve::pool_volume(&self.agent, volume).await?.id;
         let request = v1::CreateSnapshotRequest { name: name.to_owned(), source_volume_id };
         let call = self.agent.call(request, Client::create_snapshot);
         let reply = self.agent.with_progress(name, call).await?;
         let snapshot = reply.snapshot.unwrap_or_default();
         let what = format!("snapshot {name} ({}) of {volume}", snapshot.id);
-        self.report_made(show::json::snapshot(&snapshot), &what, reply.changed)
+        self.report_created(output::json::snapshot(&snapshot), &what, reply.changed)
     }
 
-    fn report_made(&self, mut json: Value, what: &str, changed: bool) -> Result {
+    fn report_created(&self, mut json: Value, what: &str, changed: bool) -> Result {
         json["changed"] = changed.into();
         self.report(
             &json,
@@ -51,7 +51,7 @@ impl Session {
     }
 
     pub(super) async fn delete(&self, name: &str) -> Result {
-        let (kind, id, changed) = match find::in_pool(&self.agent, name).await? {
+        let (kind, id, changed) = match resolve::in_pool(&self.agent, name).await? {
             source::From::VolumeId(id) => {
                 let request = v1::DeleteVolumeRequest { volume_id: id.clone() };
                 ("volume", id, self.agent.call(request, Client::delete_volume).await?.changed)

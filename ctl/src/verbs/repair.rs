@@ -6,10 +6,10 @@ use blockagent_proto::{Client, v1};
 use serde_json::{Value, json};
 
 use super::Session;
-use crate::cli::{Consent, Repair};
+use crate::cli::{Confirmation, Repair};
 use crate::error::{Error, Result};
-use crate::find;
-use crate::show::{self, words};
+use crate::output::{self, names};
+use crate::resolve;
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -17,7 +17,7 @@ pub enum Kind {
     Forget,
 }
 
-struct Wording {
+struct Messages {
     nothing: String,
     heading: String,
     question: String,
@@ -27,13 +27,13 @@ struct Wording {
 impl Session {
     pub(super) async fn repair(&self, kind: Kind, args: &Repair) -> Result {
         let volume = match kind {
-            Kind::Wipe => find::volume(&self.agent, &args.volume).await?,
-            Kind::Forget => find::volume_or_absent_disk(&self.agent, &args.volume).await?,
+            Kind::Wipe => resolve::volume(&self.agent, &args.volume).await?,
+            Kind::Forget => resolve::volume_or_absent_disk(&self.agent, &args.volume).await?,
         };
         let partition = args.partition.unwrap_or(0);
         let name = match partition {
-            0 => words::label(&volume).to_owned(),
-            number => format!("partition {number} of {}", words::label(&volume)),
+            0 => names::label(&volume).to_owned(),
+            number => format!("partition {number} of {}", names::label(&volume)),
         };
         let (verb, done, question) = match kind {
             Kind::Wipe => ("wipe", "Wiped", format!("Wipe {name}? Its data will be lost.")),
@@ -44,18 +44,19 @@ impl Session {
             ),
         };
 
-        let wording = Wording {
+        let messages = Messages {
             nothing: format!("Found nothing to {verb} for {name}."),
             heading: format!("Found for {name}:"),
             question,
             done: format!("{done} {name}."),
         };
         let send = async |dry_run| self.send_repair(kind, &volume, partition, dry_run).await;
-        self.show_ask_and_act(&args.consent, wording, json!({"id": volume.id}), send).await
+        self.preview_confirm_and_run(&args.confirmation, messages, json!({"id": volume.id}), send)
+            .await
     }
 
-    pub(super) async fn accept_pool(&self, consent: &Consent) -> Result {
-        let wording = Wording {
+    pub(super) async fn accept_pool(&self, confirmation: &Confirmation) -> Result {
+        let messages = Messages {
             nothing: "The pool is available, so there is nothing to accept.".into(),
             heading: "Found for the pool:".into(),
             question:
@@ -68,27 +69,27 @@ impl Session {
                 self.agent.call(v1::AcceptPoolRequest { dry_run }, Client::accept_pool).await?;
             Ok((reply.changed, reply.found))
         };
-        self.show_ask_and_act(consent, wording, json!({}), send).await
+        self.preview_confirm_and_run(confirmation, messages, json!({}), send).await
     }
 
     /// `send` takes whether it is a dry run, and gives whether it changed anything and what it found.
-    async fn show_ask_and_act(
+    async fn preview_confirm_and_run(
         &self,
-        consent: &Consent,
-        wording: Wording,
+        confirmation: &Confirmation,
+        messages: Messages,
         mut json: Value,
         send: impl AsyncFn(bool) -> Result<(bool, Vec<String>)>,
     ) -> Result {
         let (mut changed, mut found) = send(true).await?;
-        let mut text = vec![if found.is_empty() { wording.nothing } else { wording.heading }];
+        let mut text = vec![if found.is_empty() { messages.nothing } else { messages.heading }];
         text.extend(found.iter().map(|phrase| format!("  {phrase}")));
-        if !consent.dry_run && !found.is_empty() {
-            if !consent.yes {
-                text.drain(..).for_each(|line| show::note(&line));
-                confirm(&wording.question)?;
+        if !confirmation.dry_run && !found.is_empty() {
+            if !confirmation.yes {
+                text.drain(..).for_each(|line| output::note(&line));
+                confirm(&messages.question)?;
             }
             (changed, found) = send(false).await?;
-            text.push(wording.done);
+            text.push(messages.done);
         }
         (json["changed"], json["found"]) = (changed.into(), found.into());
         self.report(&json, &text)
@@ -102,7 +103,7 @@ impl Session {
         partition: u32,
         dry_run: bool,
     ) -> Result<(bool, Vec<String>)> {
-        let volume = find::reference(volume);
+        let volume = resolve::volume_ref(volume);
         Ok(match kind {
             Kind::Wipe => {
                 let request = v1::WipeVolumeRequest { volume, partition, dry_run };
@@ -124,7 +125,7 @@ fn confirm(question: &str) -> Result {
         let problem = "nothing was changed: there is no terminal to ask on; add --yes to go ahead";
         return Err(Error::Refused(problem.to_owned()));
     }
-    write!(io::stderr(), "{} [y/N] ", show::escape(question))?;
+    write!(io::stderr(), "{} [y/N] ", output::escape(question))?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     match answer.trim().to_lowercase().as_str() {

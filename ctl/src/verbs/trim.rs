@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 
 use super::Session;
 use crate::error::{Error, Result};
-use crate::find;
-use crate::show::{self, words};
+use crate::output::{self, names};
+use crate::resolve;
 
 impl Session {
     pub(super) async fn trim(&self, only: Option<&str>) -> Result {
         if let Some(name) = only {
-            let (json, line) = self.trim_one(&find::volume(&self.agent, name).await?).await?;
+            let (json, line) = self.trim_one(&resolve::volume(&self.agent, name).await?).await?;
             return self.report(&json, &[line]);
         }
         self.agent.check_pool().await?;
@@ -23,9 +23,9 @@ impl Session {
                     rows.push(json);
                     lines.push(line);
                 }
-                // The pool needs the others' space all the more.
+                // Carry on, so that the other volumes still free their space.
                 Err(error) => {
-                    show::note(&format!("blockctl: {error}"));
+                    output::note(&format!("blockctl: {error}"));
                     failures += 1;
                 }
             }
@@ -41,11 +41,11 @@ impl Session {
     }
 
     async fn trim_one(&self, volume: &v1::Volume) -> Result<(Value, String)> {
-        let request = v1::TrimVolumeRequest { volume: find::reference(volume) };
+        let request = v1::TrimVolumeRequest { volume: resolve::volume_ref(volume) };
         let v1::TrimVolumeResponse { changed, freed_bytes } =
             self.agent.call(request, Client::trim_volume).await?;
         let line =
-            format!("Trimmed {}, which gave back {}.", words::label(volume), Size(freed_bytes));
+            format!("Trimmed {}, which gave back {}.", names::label(volume), Size(freed_bytes));
         Ok((json!({"id": volume.id, "changed": changed, "freed_bytes": freed_bytes}), line))
     }
 }

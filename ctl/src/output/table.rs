@@ -27,8 +27,8 @@ pub fn with_heading<const N: usize>(
 }
 
 /// A label and a value on each line. Empty values are left out.
-pub fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
-    let known = facts.into_iter().filter(|(_, value)| !value.is_empty());
+pub fn key_values<'a>(key_values: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
+    let known = key_values.into_iter().filter(|(_, value)| !value.is_empty());
     align(known.map(|(label, value)| [format!("{label}:"), value]))
 }
 

@@ -1,4 +1,4 @@
-//! The agent's enums as the words that both tables and JSON use.
+//! Display names for the agent's enums and objects, shared by the tables and the JSON.
 
 use blockagent_proto::v1::{self, DeviceKind, Filesystem, Severity, VolumeKind, access, source};
 
@@ -51,12 +51,12 @@ pub fn source_id(pool: &v1::PoolVolume) -> &str {
     }
 }
 
-/// Empty if there is none.
+/// Returns `namespace/name`, or an empty string if there is no object.
 pub fn object(object: Option<&v1::ObjectName>) -> String {
     object.map(|it| format!("{}/{}", it.namespace, it.name)).unwrap_or_default()
 }
 
-/// What a person calls it: its name, or its id if it has none.
+/// Returns the volume's name, or its id if it has none.
 pub fn label(volume: &v1::Volume) -> &str {
     if volume.name.is_empty() { &volume.id } else { &volume.name }
 }

@@ -3,7 +3,7 @@
 use blockagent_proto::v1;
 use serde_json::{Value, json};
 
-use super::words;
+use super::names;
 
 pub fn list<T>(items: &[T], each: fn(&T) -> Value) -> Value {
     items.iter().map(each).collect()
@@ -12,7 +12,7 @@ pub fn list<T>(items: &[T], each: fn(&T) -> Value) -> Value {
 pub fn device(device: &v1::Device) -> Value {
     json!({
         "id": device.id,
-        "kind": words::device_kind(device.kind()),
+        "kind": names::device_kind(device.kind()),
         "path": device.path,
         "size_bytes": device.size_bytes,
         "model": device.model,
@@ -29,18 +29,18 @@ pub fn device(device: &v1::Device) -> Value {
 pub fn volume(volume: &v1::Volume) -> Value {
     json!({
         "id": volume.id,
-        "kind": words::volume_kind(volume.kind()),
+        "kind": names::volume_kind(volume.kind()),
         "name": volume.name,
         "size_bytes": volume.size_bytes,
-        "access": words::access(volume.access.as_ref()),
+        "access": names::access(volume.access.as_ref()),
         "staging": volume.staging.as_ref().map(staging),
         "problems": list(&volume.problems, problem),
         "pool": volume.pool.as_ref().map(|pool| json!({
             "allocated_bytes": pool.allocated_bytes,
             "preallocated": pool.preallocated,
             "sector_size": pool.sector_size,
-            "source_id": words::source_id(pool),
-            "claim": words::object(pool.claim.as_ref()),
+            "source_id": names::source_id(pool),
+            "claim": names::object(pool.claim.as_ref()),
             "created_unix_seconds": pool.created_unix_seconds,
             "pending_size_bytes": pool.pending_size_bytes,
         })),
@@ -57,7 +57,7 @@ fn staging(staging: &v1::Staging) -> Value {
         "publications": list(&staging.publications, |publication| json!({
             "path": publication.path,
             "read_only": publication.read_only,
-            "pod": words::object(publication.pod.as_ref()),
+            "pod": names::object(publication.pod.as_ref()),
         })),
         "usage": staging.usage.map(|usage| json!({
             "total_bytes": usage.total_bytes,
@@ -72,7 +72,7 @@ fn staging(staging: &v1::Staging) -> Value {
 
 fn problem(problem: &v1::Problem) -> Value {
     json!({
-        "severity": words::severity(problem.severity()),
+        "severity": names::severity(problem.severity()),
         "reason": problem.reason,
         "message": problem.message,
     })
@@ -86,7 +86,7 @@ pub fn snapshot(snapshot: &v1::Snapshot) -> Value {
         "size_bytes": snapshot.size_bytes,
         "allocated_bytes": snapshot.allocated_bytes,
         "created_unix_seconds": snapshot.created_unix_seconds,
-        "access": words::access(snapshot.access.as_ref()),
+        "access": names::access(snapshot.access.as_ref()),
         "problems": list(&snapshot.problems, problem),
     })
 }
@@ -114,10 +114,10 @@ pub fn status(status: &v1::GetNodeStatusResponse) -> Value {
         "version": status.version,
         "checks": list(&status.checks, |check| json!({
             "name": check.name,
-            "severity": words::severity(check.severity()),
+            "severity": names::severity(check.severity()),
             "message": check.message,
             "fix": check.fix,
-            "affects": words::volume_kind(check.affects()),
+            "affects": names::volume_kind(check.affects()),
             "fatal": check.fatal,
         })),
         "operations": list(&status.operations, |operation| json!({

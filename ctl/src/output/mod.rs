@@ -1,9 +1,9 @@
 //! Output. Names, paths and messages come from users and devices, so all of it is escaped here.
 
 pub mod json;
+pub mod names;
 pub mod table;
 pub mod text;
-pub mod words;
 
 use std::io::{self, Write};
 

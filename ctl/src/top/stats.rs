@@ -1,4 +1,4 @@
-//! From two readings of the counters to rates and percentiles.
+//! From two scrapes of the counters to rates and percentiles.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::sample::Sample;
 
 #[derive(Default)]
-pub struct Reading {
+pub struct Scrape {
     volumes: BTreeMap<String, Counters>,
     pub is_traced: bool,
 }
@@ -28,17 +28,17 @@ struct Totals {
     buckets: Vec<(f64, f64)>,
 }
 
-pub struct Load {
+pub struct VolumeStats {
     pub id: String,
     pub name: String,
     pub device: String,
     pub in_flight: u64,
-    pub read: Flow,
-    pub write: Flow,
+    pub read: IoStats,
+    pub write: IoStats,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Flow {
+pub struct IoStats {
     pub iops: f64,
     pub bytes_per_second: f64,
     /// In seconds. `None` if no request was timed.
@@ -46,24 +46,24 @@ pub struct Flow {
     pub p99: Option<f64>,
 }
 
-impl Reading {
+impl Scrape {
     pub fn parse(text: &str) -> Self {
-        let mut reading = Self::default();
+        let mut scrape = Self::default();
         for sample in text.lines().filter_map(Sample::parse) {
-            reading.is_traced |=
+            scrape.is_traced |=
                 sample.name == "blockagent_latency_tracing_active" && sample.value == 1.0;
-            reading.volumes.entry(sample.label("volume_id").into()).or_default().take(&sample);
+            scrape.volumes.entry(sample.label("volume_id").into()).or_default().record(&sample);
         }
-        reading.volumes.retain(|_, volume| !volume.device.is_empty());
-        reading
+        scrape.volumes.retain(|_, volume| !volume.device.is_empty());
+        scrape
     }
 
-    /// The busiest first. A volume that was staged meanwhile counts from zero, as its counters do.
-    pub fn since(&self, before: &Self, elapsed: Duration) -> Vec<Load> {
+    /// Returns the busiest volume first. A volume that was staged meanwhile counts from zero, as its counters do.
+    pub fn since(&self, before: &Self, elapsed: Duration) -> Vec<VolumeStats> {
         let zero = Counters::default();
-        let load = |(id, now): (&String, &Counters)| {
+        let volume = |(id, now): (&String, &Counters)| {
             let before = before.volumes.get(id).unwrap_or(&zero);
-            Load {
+            VolumeStats {
                 id: id.clone(),
                 name: now.name.clone(),
                 device: now.device.clone(),
@@ -72,14 +72,15 @@ impl Reading {
                 write: now.write.since(&before.write, elapsed),
             }
         };
-        let mut loads: Vec<_> = self.volumes.iter().map(load).collect();
-        loads.sort_by(|a, b| (b.read.iops + b.write.iops).total_cmp(&(a.read.iops + a.write.iops)));
-        loads
+        let mut volumes: Vec<_> = self.volumes.iter().map(volume).collect();
+        volumes
+            .sort_by(|a, b| (b.read.iops + b.write.iops).total_cmp(&(a.read.iops + a.write.iops)));
+        volumes
     }
 }
 
 impl Counters {
-    fn take(&mut self, sample: &Sample<'_>) {
+    fn record(&mut self, sample: &Sample<'_>) {
         let totals = match sample.label("op") {
             "read" => Some(&mut self.read),
             "write" => Some(&mut self.write),
@@ -102,14 +103,14 @@ impl Counters {
 }
 
 impl Totals {
-    fn since(&self, before: &Self, elapsed: Duration) -> Flow {
+    fn since(&self, before: &Self, elapsed: Duration) -> IoStats {
         // A counter that fell has started again: at a new stage, or with a new agent.
         let rate = |now, then| (if now < then { now } else { now - then }) / elapsed.as_secs_f64();
         let mut buckets = self.buckets.clone();
         if buckets.iter().zip(&before.buckets).all(|(now, then)| now.1 >= then.1) {
             buckets.iter_mut().zip(&before.buckets).for_each(|(now, then)| now.1 -= then.1);
         }
-        Flow {
+        IoStats {
             iops: rate(self.operations, before.operations),
             bytes_per_second: rate(self.bytes, before.bytes),
             p50: quantile(&buckets, 0.5),
@@ -149,8 +150,8 @@ mod tests {
             ([900.0, 0.0, 0.0], [0.0, 10.0, 0.0], 5.0, Some(1.5), Some(1.99)),
         ];
         for (before, now, iops, p50, p99) in cases {
-            let flow = totals(now).since(&totals(before), Duration::from_secs(2));
-            assert_eq!(flow, Flow { iops, bytes_per_second: iops * 10.0, p50, p99 }, "{now:?}");
+            let io = totals(now).since(&totals(before), Duration::from_secs(2));
+            assert_eq!(io, IoStats { iops, bytes_per_second: iops * 10.0, p50, p99 }, "{now:?}");
         }
     }
 }

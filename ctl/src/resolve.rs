@@ -1,4 +1,4 @@
-//! From what the user typed to the volume or snapshot that they mean.
+//! Resolves the name or id that the user typed to a volume or a snapshot.
 
 use blockagent_proto::v1::{self, VolumeKind, source};
 use sha2::{Digest, Sha256};
@@ -7,7 +7,7 @@ use crate::agent::Agent;
 use crate::error::{Error, Result};
 
 /// An id wins over a name, so that no name can hide another's volume.
-pub fn volume_among<'a>(volumes: &'a [v1::Volume], text: &str) -> Option<&'a v1::Volume> {
+pub fn find_volume<'a>(volumes: &'a [v1::Volume], text: &str) -> Option<&'a v1::Volume> {
     let named = || volumes.iter().find(|it| it.name == text && !text.is_empty());
     // Without its pool the agent knows a mounted volume only by its id, which follows from the name.
     let id = format!("pool-{:.20}", format!("{:x}", Sha256::digest(text)));
@@ -15,15 +15,15 @@ pub fn volume_among<'a>(volumes: &'a [v1::Volume], text: &str) -> Option<&'a v1:
     with_id(text).or_else(named).or_else(|| with_id(&id))
 }
 
-fn snapshot_among<'a>(snapshots: &'a [v1::Snapshot], text: &str) -> Option<&'a v1::Snapshot> {
+fn find_snapshot<'a>(snapshots: &'a [v1::Snapshot], text: &str) -> Option<&'a v1::Snapshot> {
     let named = || snapshots.iter().find(|it| it.name == text && !text.is_empty());
     snapshots.iter().find(|it| it.id == text).or_else(named)
 }
 
-/// A pool volume, a staged disk, or a disk that is only attached.
+/// Resolves to a pool volume, a staged disk, or a disk that is only attached.
 pub async fn volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
     match pick_volume(&agent.volumes().await?, &agent.devices().await?, text) {
-        // Only a pool that is there can say that it has no such volume.
+        // If the pool is unavailable, the volume may exist after all, so report that instead.
         Err(Error::Refused(unknown)) => Err(Error::Refused(match agent.check_pool().await {
             Ok(()) => unknown,
             Err(reason) => format!("{text:?} is no disk or mounted volume, and {reason}"),
@@ -35,7 +35,7 @@ pub async fn volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
 fn pick_volume(volumes: &[v1::Volume], devices: &[v1::Device], text: &str) -> Result<v1::Volume> {
     let mut identified = devices.iter().filter(|device| !device.id.is_empty());
     let disk = identified.clone().find(|device| device.id == text);
-    match (volume_among(volumes, text), disk) {
+    match (find_volume(volumes, text), disk) {
         (Some(volume), disk) if volume.id == text || disk.is_none() => Ok(volume.clone()),
         (_, Some(disk)) => Ok(v1::Volume { size_bytes: disk.size_bytes, ..absent_disk(text) }),
         _ => Err(Error::Refused(match identified.find(|device| device.path == text) {
@@ -70,10 +70,10 @@ pub async fn pool_volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
 pub async fn snapshot(agent: &Agent, text: &str) -> Result<v1::Snapshot> {
     let missing = || format!("no snapshot is called {text:?}; see blockctl snapshots");
     let snapshots = agent.snapshots().await?;
-    snapshot_among(&snapshots, text).cloned().ok_or_else(|| Error::Refused(missing()))
+    find_snapshot(&snapshots, text).cloned().ok_or_else(|| Error::Refused(missing()))
 }
 
-/// A pool volume or a snapshot.
+/// Resolves to a pool volume or a snapshot.
 pub async fn in_pool(agent: &Agent, text: &str) -> Result<source::From> {
     let mut volumes = agent.volumes().await?;
     volumes.retain(|volume| volume.kind() == VolumeKind::Pool);
@@ -85,8 +85,8 @@ fn pick_in_pool(
     snapshots: &[v1::Snapshot],
     text: &str,
 ) -> Result<source::From> {
-    let volume = volume_among(volumes, text).map(|it| it.id.clone());
-    let snapshot = snapshot_among(snapshots, text).map(|it| it.id.clone());
+    let volume = find_volume(volumes, text).map(|it| it.id.clone());
+    let snapshot = find_snapshot(snapshots, text).map(|it| it.id.clone());
     match (volume, snapshot) {
         (Some(id), other) if id == text || other.is_none() => Ok(source::From::VolumeId(id)),
         (other, Some(id)) if id == text || other.is_none() => Ok(source::From::SnapshotId(id)),
@@ -99,7 +99,7 @@ fn pick_in_pool(
     }
 }
 
-pub fn reference(volume: &v1::Volume) -> Option<v1::VolumeRef> {
+pub fn volume_ref(volume: &v1::Volume) -> Option<v1::VolumeRef> {
     Some(v1::VolumeRef { id: volume.id.clone(), kind: volume.kind })
 }
 

@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use blockagent_proto::size::Size;
 use blockagent_proto::v1;
 
-use super::{table, words};
+use super::{names, table};
 
 fn size(bytes: u64) -> String {
     Size(bytes).to_string()
@@ -15,7 +15,7 @@ fn yes_no(yes: bool) -> String {
     if yes { "yes" } else { "no" }.to_owned()
 }
 
-fn when(condition: bool, text: &str) -> &str {
+fn text_if(condition: bool, text: &str) -> &str {
     if condition { text } else { "" }
 }
 
@@ -43,7 +43,7 @@ fn with_problems<'a>(
     let rows = table.len();
     for (id, problems) in problems {
         table.extend(problems.iter().map(|problem| {
-            format!("{}: {id}: {}", words::severity(problem.severity()), problem.message)
+            format!("{}: {id}: {}", names::severity(problem.severity()), problem.message)
         }));
     }
     if table.len() > rows {
@@ -62,10 +62,10 @@ pub fn devices(devices: &[v1::Device]) -> Vec<String> {
         [
             device.id.clone(),
             device.path.clone(),
-            if device.linked { "link" } else { words::device_kind(device.kind()) }.to_owned(),
+            if device.linked { "link" } else { names::device_kind(device.kind()) }.to_owned(),
             size(device.size_bytes),
             device.model.clone(),
-            format!("{state}{}", when(device.read_only, " (read-only)")),
+            format!("{state}{}", text_if(device.read_only, " (read-only)")),
         ]
     };
     table::with_heading(["ID", "DEVICE", "KIND", "SIZE", "MODEL", "STATE"], devices.iter().map(row))
@@ -77,7 +77,7 @@ pub fn volumes(volumes: &[v1::Volume]) -> Vec<String> {
         [
             volume.id.clone(),
             volume.name.clone(),
-            words::access(volume.access.as_ref()).to_owned(),
+            names::access(volume.access.as_ref()).to_owned(),
             size(volume.size_bytes),
             staging.usage.map(|usage| size(usage.used_bytes)).unwrap_or_default(),
             staging.device.clone(),
@@ -93,7 +93,7 @@ pub fn volumes(volumes: &[v1::Volume]) -> Vec<String> {
 /// Pods by name where they are known, since kubelet's paths are long and say little.
 fn users(staging: &v1::Staging) -> String {
     let user = |publication: &v1::Publication| match &publication.pod {
-        Some(pod) => format!("pod {}", words::object(Some(pod))),
+        Some(pod) => format!("pod {}", names::object(Some(pod))),
         None => publication.path.clone(),
     };
     let users: Vec<String> = staging.publications.iter().map(user).collect();
@@ -101,44 +101,44 @@ fn users(staging: &v1::Staging) -> String {
 }
 
 pub fn volume(volume: &v1::Volume) -> Vec<String> {
-    let mut facts = vec![
+    let mut key_values = vec![
         ("Id", volume.id.clone()),
         ("Name", volume.name.clone()),
-        ("Kind", words::volume_kind(volume.kind()).to_owned()),
-        ("Type", words::access(volume.access.as_ref()).to_owned()),
+        ("Kind", names::volume_kind(volume.kind()).to_owned()),
+        ("Type", names::access(volume.access.as_ref()).to_owned()),
         ("Size", size(volume.size_bytes)),
         ("Health", health(&volume.problems)),
     ];
     if let Some(pool) = &volume.pool {
-        let preallocated = when(pool.preallocated, " (preallocated)");
+        let preallocated = text_if(pool.preallocated, " (preallocated)");
         let pending = pool.pending_size_bytes;
-        facts.extend([
+        key_values.extend([
             ("Allocated", format!("{}{preallocated}", Size(pool.allocated_bytes))),
-            ("Grows at next mount to", when(pending > 0, &size(pending)).to_owned()),
+            ("Grows at next mount to", text_if(pending > 0, &size(pending)).to_owned()),
             ("Sector size", pool.sector_size.to_string()),
-            ("Source", words::source_id(pool).to_owned()),
-            ("Claim", words::object(pool.claim.as_ref())),
+            ("Source", names::source_id(pool).to_owned()),
+            ("Claim", names::object(pool.claim.as_ref())),
             ("Age", age(pool.created_unix_seconds)),
         ]);
     }
     if let Some(staging) = &volume.staging {
-        let read_only = |read_only| when(read_only, " (read-only)");
-        let direct = when(staging.direct_io, " (direct I/O)");
-        facts.push(("Device", format!("{}{direct}", staging.device)));
-        facts.push(("Staged at", format!("{}{}", staging.path, read_only(staging.read_only))));
-        facts.extend(staging.publications.iter().flat_map(|it| {
+        let read_only = |read_only| text_if(read_only, " (read-only)");
+        let direct = text_if(staging.direct_io, " (direct I/O)");
+        key_values.push(("Device", format!("{}{direct}", staging.device)));
+        key_values.push(("Staged at", format!("{}{}", staging.path, read_only(staging.read_only))));
+        key_values.extend(staging.publications.iter().flat_map(|it| {
             let path = format!("{}{}", it.path, read_only(it.read_only));
-            [("Published at", path), ("  for pod", words::object(it.pod.as_ref()))]
+            [("Published at", path), ("  for pod", names::object(it.pod.as_ref()))]
         }));
         if let Some(usage) = staging.usage {
-            facts.push((
+            key_values.push((
                 "Used",
                 format!("{} of {}", Size(usage.used_bytes), Size(usage.total_bytes)),
             ));
-            facts.push(("Inodes", format!("{} of {}", usage.used_inodes, usage.total_inodes)));
+            key_values.push(("Inodes", format!("{} of {}", usage.used_inodes, usage.total_inodes)));
         }
     }
-    with_problems(table::facts(facts), [(&volume.id, &volume.problems)].into_iter())
+    with_problems(table::key_values(key_values), [(&volume.id, &volume.problems)].into_iter())
 }
 
 pub fn snapshots(snapshots: &[v1::Snapshot], volumes: &[v1::Volume]) -> Vec<String> {
@@ -147,8 +147,8 @@ pub fn snapshots(snapshots: &[v1::Snapshot], volumes: &[v1::Volume]) -> Vec<Stri
         [
             snapshot.id.clone(),
             snapshot.name.clone(),
-            source.map_or(snapshot.source_volume_id.as_str(), words::label).to_owned(),
-            words::access(snapshot.access.as_ref()).to_owned(),
+            source.map_or(snapshot.source_volume_id.as_str(), names::label).to_owned(),
+            names::access(snapshot.access.as_ref()).to_owned(),
             size(snapshot.size_bytes),
             size(snapshot.allocated_bytes),
             age(snapshot.created_unix_seconds),
@@ -165,7 +165,7 @@ pub fn pool(pool: &v1::GetPoolStatusResponse) -> Vec<String> {
         "" => yes_no(answer),
         error => format!("unknown, as {error}"),
     };
-    table::facts([
+    table::key_values([
         ("Folder", pool.dir.clone()),
         ("Free", format!("{} of {}", Size(pool.free_bytes), Size(pool.total_bytes))),
         ("Reserve", size(pool.reserve_bytes)),
@@ -185,7 +185,7 @@ pub fn status(status: &v1::GetNodeStatusResponse) -> Vec<String> {
     for check in &status.checks {
         let verdict = match check.severity() {
             v1::Severity::Unspecified => "ok".to_owned(),
-            severity => words::severity(severity).to_uppercase(),
+            severity => names::severity(severity).to_uppercase(),
         };
         rows.push([verdict, check.name.clone(), check.message.clone()]);
         if !check.fix.is_empty() {

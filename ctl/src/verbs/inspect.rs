@@ -4,8 +4,8 @@ use blockagent_proto::{Client, v1};
 
 use super::Session;
 use crate::error::{Error, Result};
-use crate::find;
-use crate::show::{self, json, text};
+use crate::output::{self, json, text};
+use crate::resolve;
 
 impl Session {
     pub(super) fn show_devices(&self, devices: &[v1::Device]) -> Result {
@@ -17,7 +17,7 @@ impl Session {
         while let Some(list) = lists.message().await.map_err(|end| self.agent.explain(&end))? {
             self.show_devices(&list.devices)?;
             if !self.json {
-                show::lines(&[String::new()])?;
+                output::lines(&[String::new()])?;
             }
         }
         Err(Error::Agent("the agent stopped; watch again once it is back".to_owned()))
@@ -25,7 +25,7 @@ impl Session {
 
     pub(super) async fn volumes(&self, only: Option<&str>) -> Result {
         if let Some(name) = only {
-            let volume = find::volume(&self.agent, name).await?;
+            let volume = resolve::volume(&self.agent, name).await?;
             if volume.kind() == v1::VolumeKind::Disk && volume.staging.is_none() {
                 // The agent has not looked at it, so "healthy" would be a guess.
                 let idle = format!("{name} is a disk that is not in use; see blockctl devices");
@@ -36,7 +36,7 @@ impl Session {
         let mut volumes = self.agent.volumes().await?;
         volumes.sort_by(|a, b| a.name.cmp(&b.name));
         if let Err(reason) = self.agent.check_pool().await {
-            show::note(&format!("blockctl: this list may lack pool volumes, as {reason}"));
+            output::note(&format!("blockctl: this list may lack pool volumes, as {reason}"));
         }
         self.report(&json::list(&volumes, json::volume), &text::volumes(&volumes))
     }
@@ -45,7 +45,7 @@ impl Session {
         let (volumes, mut snapshots) = (self.agent.volumes().await?, self.agent.snapshots().await?);
         if let Some(name) = of {
             // Snapshots outlive their source, which then goes by its id alone.
-            let source = find::volume_among(&volumes, name);
+            let source = resolve::find_volume(&volumes, name);
             snapshots.retain(|it| it.source_volume_id == source.map_or(name, |it| &it.id));
             if source.is_none() && snapshots.is_empty() {
                 let unknown = format!("no volume is called {name:?}; see blockctl volumes");
