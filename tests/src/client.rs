@@ -1,4 +1,4 @@
-//! A CSI client that plays the sidecars' part. [`Volume`] plays kubelet's.
+//! A CSI client that plays the sidecars' part. [`Volume`](crate::Volume) plays kubelet's.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use tonic::Status;
 use crate::csi::controller_client::ControllerClient;
 use crate::csi::identity_client::IdentityClient;
 use crate::csi::{self, volume_capability, volume_content_source};
-use crate::{MIB, Socket, Volume};
+use crate::{MIB, Socket};
 
 pub use crate::csi::volume_capability::access_mode::Mode;
 
@@ -74,28 +74,8 @@ impl Csi {
         Self { socket: self.socket.within(deadline), ..self.clone() }
     }
 
-    /// A handle on a volume that someone else made, such as a disk. Makes no call.
-    pub fn volume(&self, id: &str, access: Access) -> Volume {
-        Volume::new(self.clone(), id, access)
-    }
-
     pub fn probe(&self) -> Result<csi::ProbeResponse, Status> {
         self.socket.identity(csi::ProbeRequest {}, IdentityClient::probe)
-    }
-
-    pub fn create(&self, name: &str, size: u64, access: Access) -> Result<Volume, Status> {
-        self.create_from(Source::Empty, name, size, access)
-    }
-
-    pub fn create_from(
-        &self,
-        source: Source,
-        name: &str,
-        size: u64,
-        access: Access,
-    ) -> Result<Volume, Status> {
-        let created = self.create_with(Self::create_request(source, name, size, access))?;
-        Ok(self.volume(&created.volume_id, access))
     }
 
     pub fn create_with(&self, request: csi::CreateVolumeRequest) -> Result<csi::Volume, Status> {

@@ -10,7 +10,7 @@ use tonic::Status;
 use crate::client::at_least;
 use crate::csi::controller_client::ControllerClient;
 use crate::csi::node_client::NodeClient;
-use crate::{Access, Csi, Mode, csi, data};
+use crate::{Access, Csi, Mode, Source, csi, data};
 
 /// Holds only the arguments of its calls, so a changed copy makes a variant of them.
 #[derive(Clone, Debug)]
@@ -28,8 +28,30 @@ pub struct Volume {
     pub target: PathBuf,
 }
 
+impl Csi {
+    /// A handle on a volume that someone else made, such as a disk. Makes no call.
+    pub fn volume(&self, id: &str, access: Access) -> Volume {
+        Volume::new(self.clone(), id, access)
+    }
+
+    pub fn create(&self, name: &str, size: u64, access: Access) -> Result<Volume, Status> {
+        self.create_from(Source::Empty, name, size, access)
+    }
+
+    pub fn create_from(
+        &self,
+        source: Source,
+        name: &str,
+        size: u64,
+        access: Access,
+    ) -> Result<Volume, Status> {
+        let created = self.create_with(Self::create_request(source, name, size, access))?;
+        Ok(self.volume(&created.volume_id, access))
+    }
+}
+
 impl Volume {
-    pub(crate) fn new(csi: Csi, id: &str, access: Access) -> Self {
+    fn new(csi: Csi, id: &str, access: Access) -> Self {
         let hash = data::hash(id.as_bytes());
         let staging = csi.kubelet_dir.join("plugins/kubernetes.io/csi").join(match access {
             Access::Block => format!("volumeDevices/staging/pv-{hash:.12}"),
