@@ -25,7 +25,7 @@ fn main() -> Result<(), Status> {
     call("ControllerExpandVolume", || volume.controller_expand(2 * GIB))?;
     call("NodeExpandVolume", || volume.expand(2 * GIB))?;
     show_size(&volume);
-    assert!(volume.size_seen() > GIB, "the filesystem did not grow");
+    assert!(volume.size_in_pod() > GIB, "the filesystem did not grow");
 
     println!("\n$ blockctl volumes");
     print!("{}", node.blockctl(&["volumes"]).success());
@@ -62,7 +62,7 @@ fn tear_down(volume: &Volume) -> Result<(), Status> {
 }
 
 fn show_size(volume: &Volume) {
-    println!("  The pod sees a filesystem of {}", Size(volume.size_seen()));
+    println!("  The pod sees a filesystem of {}", Size(volume.size_in_pod()));
 }
 
 fn show_metrics(node: &Node, volume: &Volume) {

@@ -6,22 +6,22 @@ use std::time::{Duration, Instant};
 
 use tonic::{Code, Status};
 
-/// The bound on every wait. Only a failing test reaches it, so it suits the busiest machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+/// The timeout of every wait. Only a failing test reaches it, so it suits the busiest machine.
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// For a call that must run out of time. With any less, the shim and the agent would each keep under
-/// half a second for their answer, which a busy machine can take.
+/// For a call that must time out. With a shorter deadline, the margin that the shim and the agent
+/// each keep for their reply would be under half a second, too little on a busy machine.
 pub const SHORT_DEADLINE: Duration = Duration::from_secs(6);
 
-/// Polls until `look` finds something.
+/// Calls `poll` until it returns a value.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
         sleep((start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(200)));
     }
 }
@@ -40,7 +40,7 @@ pub fn retry<T>(mut call: impl FnMut() -> Result<T, Status>) -> Result<T, Status
         let result = call();
         let code = result.as_ref().map_or_else(Status::code, |_| Code::Ok);
         let uncertain = matches!(code, Aborted | Cancelled | DeadlineExceeded | Unavailable);
-        if !uncertain || start.elapsed() > PATIENCE {
+        if !uncertain || start.elapsed() > WAIT_TIMEOUT {
             return result;
         }
         sleep(Duration::from_millis(50));

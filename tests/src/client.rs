@@ -70,8 +70,8 @@ impl Csi {
     }
 
     /// The same client, with another deadline for each call.
-    pub fn within(&self, deadline: Duration) -> Self {
-        Self { socket: self.socket.within(deadline), ..self.clone() }
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        Self { socket: self.socket.with_deadline(deadline), ..self.clone() }
     }
 
     pub fn probe(&self) -> Result<csi::ProbeResponse, Status> {

@@ -62,13 +62,13 @@ pub fn read_at(path: &Path, offset: u64, len: u64) -> Vec<u8> {
     bytes
 }
 
-/// Of a file or a device.
+/// Returns the size of a file or a device.
 #[track_caller]
 pub fn size(path: &Path) -> u64 {
     File::open(path).unwrap().seek(SeekFrom::End(0)).unwrap()
 }
 
-/// What a file takes on its filesystem.
+/// Returns how many bytes are allocated to a file.
 #[track_caller]
 pub fn allocated(path: &Path) -> u64 {
     fs::metadata(path).unwrap().blocks() * 512

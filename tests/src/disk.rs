@@ -44,7 +44,9 @@ impl Disk {
     /// Remove any link to it first: its number will pass to someone else's device.
     pub fn detach(self) {
         crate::scratch::detach(&self.device, &self.image);
-        wait_until("the disk to detach", || !kernel::rests_under(&self.device, &self.image));
+        wait_until("the disk to detach", || {
+            !kernel::is_backed_by_file_under(&self.device, &self.image)
+        });
     }
 
     /// Detaches the disk, and gives its space back.

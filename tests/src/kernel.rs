@@ -13,9 +13,9 @@ pub struct Mount {
     pub path: PathBuf,
     pub filesystem: String,
     pub source: PathBuf,
-    /// The mount's own, such as `ro` and `noatime`.
+    /// The per-mount options, such as `ro` and `noatime`.
     pub options: Vec<String>,
-    /// The filesystem's, such as `nouuid`.
+    /// The superblock options, such as `nouuid`.
     filesystem_options: Vec<String>,
 }
 
@@ -75,18 +75,19 @@ pub fn sysfs(device: &Path) -> PathBuf {
     Path::new("/sys/block").join(device.file_name().unwrap_or_default())
 }
 
-/// The loop devices that rest on a file at or beneath `dir`, directly or through one another.
+/// The loop devices that are backed by a file at or beneath `dir`, directly or through one another.
 pub fn loops_under(dir: &Path) -> Vec<PathBuf> {
     let names = fs::read_dir("/sys/block").unwrap().flatten().map(|entry| entry.file_name());
     let devices = names.map(|name| Path::new("/dev").join(name));
-    let mut loops: Vec<_> = devices.filter(|device| rests_under(device, dir)).collect();
+    let mut loops: Vec<_> = devices.filter(|device| is_backed_by_file_under(device, dir)).collect();
     loops.sort();
     loops
 }
 
-pub(crate) fn rests_under(device: &Path, dir: &Path) -> bool {
+pub(crate) fn is_backed_by_file_under(device: &Path, dir: &Path) -> bool {
     attribute(device, "loop/backing_file").map(PathBuf::from).is_some_and(|backing| {
-        backing.starts_with(dir) || (backing.starts_with("/dev") && rests_under(&backing, dir))
+        backing.starts_with(dir)
+            || (backing.starts_with("/dev") && is_backed_by_file_under(&backing, dir))
     })
 }
 

@@ -57,20 +57,20 @@ impl Node {
     /// Checks that `action` changes no mount, loop device or file of the node, and runs no tool.
     #[track_caller]
     pub fn assert_unchanged_by<T>(&self, action: impl FnOnce() -> T) -> T {
-        let before = self.facts();
+        let before = self.observable_state();
         let result = action();
-        let after = self.facts();
+        let after = self.observable_state();
         let changes: Vec<_> = before.symmetric_difference(&after).collect();
         assert!(changes.is_empty(), "before or after, but not both: {changes:#?}");
         result
     }
 
-    fn facts(&self) -> BTreeSet<String> {
-        let mut facts = BTreeSet::from([format!("tool runs: {:?}", self.tools.runs())]);
-        facts.extend(self.mounts().iter().map(|mount| format!("{mount:?}")));
+    fn observable_state(&self) -> BTreeSet<String> {
+        let mut observable_state = BTreeSet::from([format!("tool runs: {:?}", self.tools.runs())]);
+        observable_state.extend(self.mounts().iter().map(|mount| format!("{mount:?}")));
         for device in self.loops() {
             let attributes = ["diskseq", "size", "ro"].map(|it| kernel::attribute(&device, it));
-            facts.insert(format!("{device:?} {attributes:?}"));
+            observable_state.insert(format!("{device:?} {attributes:?}"));
         }
         for dir in [&self.pool_dir, &self.state_dir, &self.runtime_dir] {
             for path in tree(dir) {
@@ -78,9 +78,13 @@ impl Node {
                 // A mounted filesystem writes to its image whenever it likes.
                 let is_record = file.is_file() && !path.ends_with("image");
                 let written = is_record.then(|| file.modified().unwrap());
-                facts.insert(format!("{path:?} {} {} {written:?}", file.ino(), file.len()));
+                observable_state.insert(format!(
+                    "{path:?} {} {} {written:?}",
+                    file.ino(),
+                    file.len()
+                ));
             }
         }
-        facts
+        observable_state
     }
 }

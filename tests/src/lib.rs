@@ -38,7 +38,9 @@ pub use blockagent_csi::csi;
 pub use blockagent_proto::v1 as api;
 pub use tonic::{Code, Status};
 
-pub use check::{PATIENCE, Refusal, SHORT_DEADLINE, assert_mentions, retry, wait_for, wait_until};
+pub use check::{
+    Refusal, SHORT_DEADLINE, WAIT_TIMEOUT, assert_mentions, retry, wait_for, wait_until,
+};
 pub use client::{Access, Csi, Mode, Source};
 pub use disk::Disk;
 pub use metrics::{Metrics, http_get};

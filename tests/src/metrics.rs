@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpStream};
 /// Returns the status and the body.
 pub fn http_get(address: SocketAddr, path: &str) -> (u16, String) {
     let mut stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(crate::PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(crate::WAIT_TIMEOUT)).unwrap();
     stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).unwrap();
     let mut response = String::new();
     stream.read_to_string(&mut response).unwrap();

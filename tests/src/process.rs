@@ -13,7 +13,7 @@ use crate::{assert_mentions, wait_for};
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// One of the workspace's programs, from the same build as the running one.
-pub fn built(name: &str) -> PathBuf {
+pub fn built_program(name: &str) -> PathBuf {
     let running = std::env::current_exe().unwrap();
     let found = running.ancestors().skip(1).take(2).map(|dir| dir.join(name)).find(|p| p.is_file());
     found.unwrap_or_else(|| panic!("{name} is not built; `make test-host` builds it"))

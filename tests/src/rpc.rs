@@ -8,7 +8,7 @@ use tokio::runtime::Runtime;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
-use crate::PATIENCE;
+use crate::WAIT_TIMEOUT;
 use crate::csi::controller_client::ControllerClient;
 use crate::csi::identity_client::IdentityClient;
 use crate::csi::node_client::NodeClient;
@@ -25,11 +25,11 @@ pub struct Socket {
 
 impl Socket {
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), deadline: PATIENCE }
+        Self { path: path.into(), deadline: WAIT_TIMEOUT }
     }
 
     /// The same socket, with another deadline for each call.
-    pub fn within(&self, deadline: Duration) -> Self {
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
         Self { deadline, ..self.clone() }
     }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
-use crate::kernel::{loops_under, mounts_under, rests_under};
+use crate::kernel::{is_backed_by_file_under, loops_under, mounts_under};
 use crate::process::try_run;
 
 /// Dropping it removes the folder, the mounts in it and the loop devices on its files.
@@ -48,7 +48,7 @@ impl Scratch {
     pub fn public_copy(&self, program: &str) -> PathBuf {
         let copy = self.dir("bin").join(program);
         if !copy.exists() {
-            fs::copy(crate::process::built(program), &copy).unwrap();
+            fs::copy(crate::process::built_program(program), &copy).unwrap();
             fs::set_permissions(&copy, Permissions::from_mode(0o755)).unwrap();
         }
         copy
@@ -57,7 +57,7 @@ impl Scratch {
     /// Thaws the filesystems on this folder's loop devices, and no others.
     pub(crate) fn thaw(&self) {
         for mount in mounts_under(self) {
-            if rests_under(&mount.source, self) {
+            if is_backed_by_file_under(&mount.source, self) {
                 drop(try_run("fsfreeze --unfreeze", &mount.path));
             }
         }
@@ -68,7 +68,7 @@ impl Scratch {
     pub(crate) fn release(&self, mounts: &Path, images: &Path) -> bool {
         let start = Instant::now();
         self.thaw();
-        while start.elapsed() < crate::PATIENCE {
+        while start.elapsed() < crate::WAIT_TIMEOUT {
             for mount in mounts_under(mounts).iter().rev() {
                 unmount(&mount.path, UnmountFlags::NOFOLLOW).ok();
             }
@@ -100,11 +100,11 @@ impl Drop for Scratch {
     }
 }
 
-/// Detaches a loop device if it rests on a file beneath `dir`.
+/// Detaches a loop device if it is backed by a file beneath `dir`.
 pub(crate) fn detach(device: &Path, dir: &Path) {
     // While it is open, its number cannot pass to someone else between the check and the detach.
     if let Ok(_held) = File::open(device)
-        && rests_under(device, dir)
+        && is_backed_by_file_under(device, dir)
     {
         drop(try_run("losetup --detach", device));
     }

@@ -54,16 +54,19 @@ impl Tools {
 
     /// Makes each run wait for [`Self::release`].
     pub fn hold(&self, tool: &str) {
-        fs::remove_file(self.gate(tool)).ok();
-        let (gate, dir) = (self.gate(tool), self.dir.display());
+        fs::remove_file(self.hold_file(tool)).ok();
+        let (hold_file, dir) = (self.hold_file(tool), self.dir.display());
         // Once the test is over, the device's number may be someone else's.
         let wait = format!("[ -d '{dir}' ] || exit 1; sleep 0.05");
-        let gate = gate.display();
-        self.wrap(tool, &format!("until [ -e '{gate}' ]; do {wait}; done; exec \"$tool\" \"$@\""));
+        let hold_file = hold_file.display();
+        self.wrap(
+            tool,
+            &format!("until [ -e '{hold_file}' ]; do {wait}; done; exec \"$tool\" \"$@\""),
+        );
     }
 
     pub fn release(&self, tool: &str) {
-        fs::write(self.gate(tool), "").unwrap();
+        fs::write(self.hold_file(tool), "").unwrap();
     }
 
     /// Kills each run, with SIGKILL, as it starts its `nth` write. The first is 1.
@@ -88,7 +91,7 @@ impl Tools {
         wait_until(&format!("{tool} to start"), || self.count(tool) > 0);
     }
 
-    fn gate(&self, tool: &str) -> PathBuf {
+    fn hold_file(&self, tool: &str) -> PathBuf {
         self.dir.join(format!("released-{tool}"))
     }
 }

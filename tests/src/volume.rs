@@ -20,7 +20,7 @@ pub struct Volume {
     pub access: Access,
     pub mode: Mode,
     pub mount_flags: Vec<String>,
-    /// Of the publish. The stage's comes from `mode`.
+    /// NodePublishVolume's `readonly`. Whether the stage is read-only follows from `mode`.
     pub read_only: bool,
     pub volume_context: HashMap<String, String>,
     pub publish_context: HashMap<String, String>,
@@ -100,8 +100,8 @@ impl Volume {
         copy
     }
 
-    pub fn within(&self, deadline: Duration) -> Self {
-        Self { csi: self.csi.within(deadline), ..self.clone() }
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        Self { csi: self.csi.with_deadline(deadline), ..self.clone() }
     }
 
     pub fn capability(&self) -> csi::VolumeCapability {
@@ -243,7 +243,7 @@ impl Volume {
     }
 
     /// The size of the device or the filesystem, as the pod sees it.
-    pub fn size_seen(&self) -> u64 {
+    pub fn size_in_pod(&self) -> u64 {
         if self.access == Access::Block {
             return data::size(&self.target);
         }

@@ -12,7 +12,7 @@ pub struct PciDisk {
     pub id: String,
     pub serial: String,
     driver: &'static str,
-    /// Its bytes, on this machine.
+    /// The disk's backing file, outside the guest.
     pub file: PathBuf,
 }
 
@@ -39,7 +39,7 @@ impl Guest {
         self.qemu().plug(disk.driver, &disk.serial, &disk.file).expect("plugging the disk");
     }
 
-    /// Returns once the guest has let go of the disk, which it does even if it is mounted.
+    /// Returns once the guest has released the disk, which it does even if it is mounted.
     pub fn unplug(&self, disk: &PciDisk) {
         self.qemu().unplug(&disk.serial).expect("unplugging the disk");
     }

@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::process::{built, command};
+use crate::process::{built_program, command};
 use crate::{Output, data};
 
-const RECIPE: &str = include_str!("image.sh");
+const BUILD_SCRIPT: &str = include_str!("image.sh");
 
 /// The folder with `root.img`, `vmlinuz` and `initrd`, which the first call builds.
 pub(super) fn cached() -> PathBuf {
@@ -18,7 +18,8 @@ pub(super) fn cached() -> PathBuf {
     let lock = File::create(cache.join("guest.lock")).unwrap();
     lock.lock().unwrap();
 
-    let key = data::hash(&[RECIPE.as_bytes(), &fs::read("/etc/os-release").unwrap()].concat());
+    let key =
+        data::hash(&[BUILD_SCRIPT.as_bytes(), &fs::read("/etc/os-release").unwrap()].concat());
     let image = cache.join(format!("guest-{key:.16}"));
     if !image.exists() {
         assert!(rustix::process::geteuid().is_root(), "building the guest image needs root");
@@ -27,7 +28,7 @@ pub(super) fn cached() -> PathBuf {
         // kept, since apt may need its proxy settings.
         let mut build = Command::new("unshare");
         build.env("PATH", crate::process::SYSTEM_PATH);
-        Output::of(build.args(["--mount", "sh", "-c", RECIPE]).current_dir(&work)).success();
+        Output::of(build.args(["--mount", "sh", "-c", BUILD_SCRIPT]).current_dir(&work)).success();
         fs::rename(work.keep(), &image).unwrap();
     }
     image
@@ -36,13 +37,13 @@ pub(super) fn cached() -> PathBuf {
 /// Packages the programs of this build in `dir`. `format` is `deb` or `rpm`.
 pub fn package(format: &str, dir: &Path) -> PathBuf {
     let mut script = command(concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/package.sh"));
-    script.arg(format).arg(built("blockagent").parent().unwrap()).arg(dir);
+    script.arg(format).arg(built_program("blockagent").parent().unwrap()).arg(dir);
     Output::of(&mut script).success().trim_end().into()
 }
 
 /// The folder with the released commit's `source`, its programs in `debug`, and its `packages`.
 pub fn released() -> PathBuf {
-    let dir = built("blockagent").ancestors().nth(2).unwrap().join("released");
+    let dir = built_program("blockagent").ancestors().nth(2).unwrap().join("released");
     assert!(dir.exists(), "the released commit is not built; `make test-upgrade` builds it");
     dir
 }
@@ -55,7 +56,7 @@ pub(super) fn make_disks(dir: &Path, extra: Option<&Path>) {
     let lab = tempfile::tempdir_in(dir).unwrap();
     fs::rename(package("deb", lab.path()), lab.path().join("blockagent.deb")).unwrap();
     for program in ["guest-relay", "guest-racing-writer"] {
-        fs::copy(built(program), lab.path().join(program)).unwrap();
+        fs::copy(built_program(program), lab.path().join(program)).unwrap();
     }
     pack(lab.path(), &dir.join("lab.img"));
     if let Some(extra) = extra {

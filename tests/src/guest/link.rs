@@ -9,21 +9,21 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
-use super::PATIENCE;
+use super::WAIT_TIMEOUT;
 use super::wire::{self, Frame, Kind};
 
 /// The connection to one boot's relay.
-pub(super) struct Link {
+pub(super) struct RelayConnection {
     port: Mutex<UnixStream>,
     jobs: Mutex<HashMap<u32, Sender<Frame>>>,
     next_job: AtomicU32,
 }
 
-impl Link {
+impl RelayConnection {
     /// Waits for the relay's greeting.
     pub fn new(port: UnixStream) -> io::Result<Arc<Self>> {
         let mut frames = BufReader::new(port.try_clone()?);
-        port.set_read_timeout(Some(2 * PATIENCE))?;
+        port.set_read_timeout(Some(2 * WAIT_TIMEOUT))?;
         wire::receive(&mut frames)?;
         port.set_read_timeout(None)?;
 
@@ -57,7 +57,11 @@ impl Link {
 }
 
 /// Joins each connection to `listener` with `address` in the guest that `link` then leads to.
-pub(super) fn forward(listener: UnixListener, link: Arc<Mutex<Arc<Link>>>, address: &str) {
+pub(super) fn forward(
+    listener: UnixListener,
+    link: Arc<Mutex<Arc<RelayConnection>>>,
+    address: &str,
+) {
     let address = address.to_owned();
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
@@ -69,7 +73,7 @@ pub(super) fn forward(listener: UnixListener, link: Arc<Mutex<Arc<Link>>>, addre
 
 /// A script that is running in the guest. Dropping it closes its input.
 pub struct Job {
-    link: Arc<Link>,
+    link: Arc<RelayConnection>,
     id: u32,
     script: String,
     frames: Receiver<Frame>,
@@ -79,7 +83,7 @@ pub struct Job {
 
 /// How a script ended.
 #[derive(Debug)]
-pub struct Ending {
+pub struct JobOutput {
     pub status: u8,
     /// Without the final newline.
     pub stdout: String,
@@ -108,7 +112,7 @@ impl Job {
 
     /// Like `expect`, but what has arrived so far does not count.
     #[track_caller]
-    pub fn expect_anew(&mut self, text: &str) {
+    pub fn expect_next(&mut self, text: &str) {
         while let Ok(frame) = self.frames.try_recv() {
             if self.take(frame).is_some() {
                 self.fail("has ended");
@@ -120,9 +124,9 @@ impl Job {
 
     /// Closes the script's input and waits for it to end.
     #[track_caller]
-    pub fn wait(mut self) -> Ending {
+    pub fn wait(mut self) -> JobOutput {
         let status = self.status();
-        Ending { status, stdout: lossy(&self.stdout), stderr: lossy(&self.stderr) }
+        JobOutput { status, stdout: lossy(&self.stdout), stderr: lossy(&self.stderr) }
     }
 
     /// Like `wait`, for a script that must succeed. Returns its output.
@@ -147,7 +151,7 @@ impl Job {
     /// Takes one frame. Returns the status if it was the last.
     #[track_caller]
     fn receive(&mut self) -> Option<u8> {
-        match self.frames.recv_timeout(PATIENCE) {
+        match self.frames.recv_timeout(WAIT_TIMEOUT) {
             Ok(frame) => self.take(frame),
             Err(error) => self.fail(&format!("never ended ({error})")),
         }

@@ -41,8 +41,8 @@ use tempfile::TempDir;
 
 pub use self::disk::PciDisk;
 pub use self::image::{package, released};
-use self::link::Link;
-pub use self::link::{Ending, Job};
+use self::link::RelayConnection;
+pub use self::link::{Job, JobOutput};
 use self::qemu::Qemu;
 pub use self::target::{Fault, Target};
 pub use self::volume::GuestVolume;
@@ -50,7 +50,7 @@ use self::wire::Kind;
 use crate::process::command;
 
 /// How long anything may take. Emulation on a busy machine is very slow.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(240);
 
 pub struct Machine {
     pub memory_mib: u32,
@@ -67,7 +67,7 @@ impl Default for Machine {
 pub struct Guest {
     machine: Machine,
     qemu: Mutex<Qemu>,
-    link: Arc<Mutex<Arc<Link>>>,
+    link: Arc<Mutex<Arc<RelayConnection>>>,
     forwards: Mutex<HashMap<String, PathBuf>>,
     numbers: AtomicU32,
     dir: TempDir,
@@ -170,9 +170,9 @@ impl Drop for Guest {
     }
 }
 
-fn power_on(machine: &Machine, dir: &TempDir) -> (Qemu, Arc<Link>) {
+fn power_on(machine: &Machine, dir: &TempDir) -> (Qemu, Arc<RelayConnection>) {
     let (qemu, port) = Qemu::start(machine, &image::cached(), dir.path()).expect("starting QEMU");
-    match Link::new(port) {
+    match RelayConnection::new(port) {
         Ok(link) => (qemu, link),
         Err(error) => panic!("the guest did not boot ({error}):\n{}", console(dir)),
     }

@@ -1,6 +1,6 @@
 //! The packaged programs in the guest.
 
-use super::{Guest, GuestVolume, PATIENCE};
+use super::{Guest, GuestVolume, WAIT_TIMEOUT};
 use crate::{Access, AgentClient, Csi, Metrics, Socket, Source, Status, api};
 
 impl Guest {
@@ -16,13 +16,13 @@ impl Guest {
 
     /// The agent's socket, called as root.
     pub fn api(&self) -> Socket {
-        Socket::new(self.forward(blockagent_proto::DEFAULT_SOCKET)).within(PATIENCE)
+        Socket::new(self.forward(blockagent_proto::DEFAULT_SOCKET)).with_deadline(WAIT_TIMEOUT)
     }
 
     /// A client of the packaged shim for `backend`, which this starts. It does not start at boot.
     pub fn csi(&self, backend: &str) -> Csi {
         let socket = format!("/run/blockagent-csi/{backend}/csi.sock");
-        let csi = Csi::new(self.forward(&socket), "/var/lib/kubelet").within(PATIENCE);
+        let csi = Csi::new(self.forward(&socket), "/var/lib/kubelet").with_deadline(WAIT_TIMEOUT);
         if csi.probe().is_err() {
             self.run(format!("systemctl start blockagent-csi@{backend}"));
             crate::wait_until("the shim to answer", || csi.probe().is_ok());

@@ -12,7 +12,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{Machine, PATIENCE};
+use super::{Machine, WAIT_TIMEOUT};
 
 /// How many disks can be plugged at once.
 const PORTS: usize = 40;
@@ -49,7 +49,7 @@ impl Qemu {
         let mut child = child.recv()?.context("running setpriv")?;
 
         let control = BufReader::new(connect(&mut child, dir, "control.sock")?);
-        control.get_ref().set_read_timeout(Some(PATIENCE))?;
+        control.get_ref().set_read_timeout(Some(WAIT_TIMEOUT))?;
         let relay = connect(&mut child, dir, "relay.sock")?;
         let mut qemu = Self { child, _parent: parent, control, ports: vec![None; PORTS] };
         qemu.call("qmp_capabilities", json!({}))?;
@@ -96,12 +96,14 @@ impl Qemu {
         for port in &mut self.ports {
             port.take_if(|plugged| plugged == name);
         }
-        // The device lets go of its file a moment after the event.
-        patiently(|| self.call("blockdev-del", json!({"node-name": name})))
+        // The device closes its file a moment after the event.
+        retry_until_timeout(|| self.call("blockdev-del", json!({"node-name": name})))
     }
 
     pub fn wait_for_power_off(&mut self) -> Result<()> {
-        patiently(|| self.child.try_wait()?.map(drop).context("the guest is still running"))
+        retry_until_timeout(|| {
+            self.child.try_wait()?.map(drop).context("the guest is still running")
+        })
     }
 
     pub fn kill(&mut self) {
@@ -147,7 +149,7 @@ fn command(machine: &Machine, image: &Path) -> Command {
 }
 
 fn connect(qemu: &mut Child, dir: &Path, socket: &str) -> Result<UnixStream> {
-    let stream = patiently(|| match qemu.try_wait()? {
+    let stream = retry_until_timeout(|| match qemu.try_wait()? {
         Some(_) => Ok(None),
         None => Ok(Some(UnixStream::connect(dir.join(socket))?)),
     })?;
@@ -155,11 +157,11 @@ fn connect(qemu: &mut Child, dir: &Path, socket: &str) -> Result<UnixStream> {
     stream.with_context(|| format!("QEMU did not start: {}", log()))
 }
 
-fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+fn retry_until_timeout<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
-            Err(_) if start.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(50)),
+            Err(_) if start.elapsed() < WAIT_TIMEOUT => thread::sleep(Duration::from_millis(50)),
             result => return result,
         }
     }

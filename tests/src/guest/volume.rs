@@ -26,8 +26,8 @@ impl<'a> GuestVolume<'a> {
         Self { guest, volume }
     }
 
-    /// A variant, such as `volume.but(Volume::read_only)`.
-    pub fn but(&self, change: impl FnOnce(&Volume) -> Volume) -> Self {
+    /// A variant, such as `volume.variant(Volume::read_only)`.
+    pub fn variant(&self, change: impl FnOnce(&Volume) -> Volume) -> Self {
         Self::new(self.guest, change(&self.volume))
     }
 
@@ -70,7 +70,7 @@ impl<'a> GuestVolume<'a> {
 
     /// The size of the device or the filesystem, as the pod sees it.
     #[track_caller]
-    pub fn size_seen(&self) -> u64 {
+    pub fn size_in_pod(&self) -> u64 {
         let script = match self.access {
             Access::Block => format!("blockdev --getsize64 {}", self.target.display()),
             _ => format!("echo $(($(stat -f -c '%b * %S' {})))", self.target.display()),

@@ -40,7 +40,7 @@ impl NodeBuilder {
         self
     }
 
-    /// Of the disk under that filesystem.
+    /// Sets the sector size of the disk under the pool's filesystem.
     pub fn pool_sector_size(mut self, bytes: u32) -> Self {
         self.pool_sector_size = Some(bytes);
         self

@@ -18,7 +18,7 @@ use serde_json::Value;
 pub use builder::{NodeBuilder, Pool};
 pub use shim::{SHIM_UID, Shim};
 
-use crate::process::{Daemon, built, command};
+use crate::process::{Daemon, built_program, command};
 use crate::{AgentClient, Disk, Metrics, Output, Scratch, Socket, Tools, Trace, api, wait_for};
 
 /// Dropping it stops the programs and cleans up. If the test is failing, it prints their logs.
@@ -78,7 +78,7 @@ impl Node {
         // The last setting of a name wins, so the node's own may replace PATH.
         command.arg(format!("PATH={}", self.tools.dir.display()));
         command.args(lock(&self.env).iter().map(|(name, value)| format!("{name}={value}")));
-        command.arg(built("blockagent")).arg("--config").arg(&self.config_file);
+        command.arg(built_program("blockagent")).arg("--config").arg(&self.config_file);
         command
     }
 
@@ -137,7 +137,7 @@ impl Node {
         self.start_agent();
     }
 
-    /// Of all the agent's runs so far.
+    /// Returns the log of all the agent's runs so far.
     pub fn agent_log(&self) -> String {
         self.log("agent.log")
     }
@@ -212,7 +212,7 @@ impl Node {
     }
 
     pub fn blockctl_command(&self) -> Command {
-        let mut command = command(built("blockctl"));
+        let mut command = command(built_program("blockctl"));
         command.env("BLOCKAGENT_SOCKET", &self.api.path);
         command
     }
@@ -222,7 +222,7 @@ impl Node {
         let mut script = command("script");
         script.env("BLOCKAGENT_SOCKET", &self.api.path).env("TERM", "xterm");
         script.args(["--quiet", "--return", "--command", &format!("\"$CTL\" {line}"), "/dev/null"]);
-        script.env("CTL", built("blockctl"));
+        script.env("CTL", built_program("blockctl"));
         script
     }
 

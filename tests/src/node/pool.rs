@@ -1,4 +1,4 @@
-//! What can befall a node's pool: it fills, it goes away, or someone opens an image.
+//! Faults of a node's pool: it fills, it goes away, or someone opens an image.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -16,7 +16,7 @@ impl Node {
     #[track_caller]
     pub fn pool_mount(&self) -> PathBuf {
         let mount = kernel::mounts_under(&self.scratch.join("storage")).remove(0);
-        assert!(kernel::rests_under(&mount.source, &self.scratch));
+        assert!(kernel::is_backed_by_file_under(&mount.source, &self.scratch));
         mount.path
     }
 

@@ -29,7 +29,7 @@ fn writers_outlast_a_restart_a_kill_an_upgrade_and_the_removal_of_the_package() 
         assert!(before.contains(volume.target.to_str().unwrap()), "PID 1 sees only:\n{before}");
     }
     let mut assert_undisturbed = || {
-        writers.iter_mut().for_each(|writer| writer.expect_anew("wrote"));
+        writers.iter_mut().for_each(|writer| writer.expect_next("wrote"));
         assert_eq!(mounts(), before);
     };
 

@@ -31,8 +31,8 @@ fn a_volume_grows_under_a_writer_whether_announced_or_silently(access: Access) {
 #[track_caller]
 fn assert_grows(volume: &GuestVolume, writer: &mut Job, size: u64) {
     assert_eq!(volume.expand(size).unwrap(), size);
-    assert!((size * 3 / 4..=size).contains(&volume.size_seen()));
-    writer.expect_anew("wrote");
+    assert!((size * 3 / 4..=size).contains(&volume.size_in_pod()));
+    writer.expect_next("wrote");
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn a_partition_is_staged_and_its_whole_disk_is_not_formatted() {
     let whole = guest.volume("ebs", &ebs.id, Access::EXT4);
     whole.stage().refused(Code::FailedPrecondition, &["partition table"]);
 
-    let second = whole.but(|volume| volume.with_context("partition", "2"));
+    let second = whole.variant(|volume| volume.with_context("partition", "2"));
     second.bring_up();
     assert_eq!(staged_device(&guest, &second), format!("{device}p2"));
     assert_eq!(listed(&guest, &ebs.id).unwrap().partitions, [1, 2]);

@@ -46,7 +46,7 @@ fn a_filesystem_that_was_shut_down_is_reported_and_torn_down(access: Access) {
 fn a_filesystem_forced_read_only_is_reported_and_checked_at_its_next_stage() {
     let guest = guest::shared();
     let (ebs, volume) = attached_ebs(&guest, Access::EXT4);
-    let volume = volume.but(|it| it.with_flags(&["errors=remount-ro"]));
+    let volume = volume.variant(|it| it.with_flags(&["errors=remount-ro"]));
     volume.bring_up();
     volume.write(&ebs.id);
     let name = staged_device(&guest, &volume).replace("/dev/", "");
@@ -92,7 +92,7 @@ fn assert_sick(guest: &Guest, volume: &GuestVolume, reason: &str) {
         guest.metrics().value("blockagent_volume_problem", &labels) == Some(1.0)
     });
 
-    let second = volume.but(|it| it.for_pod("second"));
+    let second = volume.variant(|it| it.for_pod("second"));
     second.publish().refused(Code::FailedPrecondition, &[&volume.id]);
     assert!(!guest.succeeds(format!("grep -F {} /proc/1/mounts", second.target.display())));
 }
@@ -109,7 +109,7 @@ fn hung_disks_delay_no_other_volume_and_tie_up_few_threads() {
     guest.set_fault(&new_ebs, Fault::Hang);
 
     let [hasty, hasty_new] =
-        [&mounted, &new].map(|it| it.but(|it| it.within(Duration::from_secs(1))));
+        [&mounted, &new].map(|it| it.variant(|it| it.with_deadline(Duration::from_secs(1))));
     thread::scope(|scope| {
         let stuck = [scope.spawn(|| retry(|| mounted.unstage())), scope.spawn(|| new.stage())];
         wait_for_operation(&guest, &mounted.id);
@@ -121,7 +121,7 @@ fn hung_disks_delay_no_other_volume_and_tie_up_few_threads() {
                         // Stats may answer or not. What counts is what they leave behind.
                         drop(
                             hasty
-                                .but(|it| Volume { target: it.staging.clone(), ..it.clone() })
+                                .variant(|it| Volume { target: it.staging.clone(), ..it.clone() })
                                 .stats(),
                         );
                         hasty.unstage().unwrap_err();

@@ -10,7 +10,7 @@ use crate::support::*;
 
 const WAITS: &str = "blockagent_disk_wait_seconds_count";
 /// A call that is sent second and waits this long in vain shows that the first is waiting too.
-const BRIEFLY: Duration = Duration::from_secs(2);
+const SHORT_WAIT: Duration = Duration::from_secs(2);
 
 cases!(a_stage_returns_soon_after_its_disk_is_plugged: with_udevd = true, udevd_stopped = false);
 fn a_stage_returns_soon_after_its_disk_is_plugged(udevd: bool) {
@@ -30,7 +30,7 @@ fn a_stage_returns_soon_after_its_disk_is_plugged(udevd: bool) {
     uevents.expect("the kernel uevent");
     let (waits_before, delay) = thread::scope(|scope| {
         let stage = scope.spawn(|| volume.stage().map(|()| Instant::now()));
-        volume.but(|it| it.within(BRIEFLY)).stage().unwrap_err();
+        volume.variant(|it| it.with_deadline(SHORT_WAIT)).stage().unwrap_err();
         let waits_before = waits(&guest);
         guest.plug(&disk);
         uevents.expect(" add ");
@@ -110,11 +110,11 @@ fn a_virtio_disk_grows_under_its_filesystem() {
     volume.bring_up();
     thread::scope(|scope| {
         let expand = scope.spawn(|| volume.expand(128 * MIB));
-        volume.within(BRIEFLY).expand(128 * MIB).unwrap_err();
+        volume.with_deadline(SHORT_WAIT).expand(128 * MIB).unwrap_err();
         guest.resize(&disk, 128 * MIB);
         assert_eq!(expand.join().unwrap().unwrap(), 128 * MIB);
     });
-    assert!(volume.size_seen() > 100 * MIB);
+    assert!(volume.size_in_pod() > 100 * MIB);
     volume.tear_down();
     guest.unplug(&disk);
 }

@@ -28,7 +28,7 @@ fn a_by_id_link_that_a_stalled_udevd_left_never_leads_to_the_wrong_disk() {
 
     let volume = guest.volume("disk", &first.id, Access::EXT4);
     for volume in [&volume, &guest.volume("disk", "linked", Access::EXT4)] {
-        volume.but(|it| it.within(Duration::from_secs(3))).stage().unwrap_err();
+        volume.variant(|it| it.with_deadline(Duration::from_secs(3))).stage().unwrap_err();
         assert_eq!(staged_device(&guest, volume), "");
     }
     guest.plug(&first);

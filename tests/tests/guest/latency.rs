@@ -119,9 +119,10 @@ fn a_disk_delayed_by_100_ms_has_its_median_in_that_bucket_and_its_faults_show() 
     guest.run(read(40));
     let delayed = guest.metrics();
     assert_eq!(rise(&delayed, COUNT, &[]), 40.0);
-    let within = |le| rise(&delayed, "blockagent_device_io_latency_seconds_bucket", &[("le", le)]);
-    assert_eq!(within("0.065536"), 0.0);
-    assert!(within("0.131072") > 20.0, "{}", delayed.0);
+    let with_deadline =
+        |le| rise(&delayed, "blockagent_device_io_latency_seconds_bucket", &[("le", le)]);
+    assert_eq!(with_deadline("0.065536"), 0.0);
+    assert!(with_deadline("0.131072") > 20.0, "{}", delayed.0);
     assert!(rise(&delayed, SUM, &[]) > 3.8);
 
     guest.set_fault(&ebs, Fault::Hang);
@@ -158,7 +159,7 @@ fn a_filesystem_on_a_partition_counts_its_own_reads_and_not_its_neighbours() {
     let device = guest.device(&disk);
     guest.run(format!("printf 'size=16M\\n,\\n' | flock {device} sfdisk -q --label gpt {device}"));
     let volume = guest.volume("ebs", &disk.id, Access::EXT4);
-    let volume = volume.but(|volume| volume.with_context("partition", "2"));
+    let volume = volume.variant(|volume| volume.with_context("partition", "2"));
     volume.bring_up();
     let data = volume.data_path();
     guest.run(format!("dd if=/dev/urandom of={} bs=1M count=1 conv=fsync", data.display()));
@@ -182,7 +183,7 @@ fn a_raw_partition_counts_requests_from_its_first_sector_to_its_last() {
     let device = guest.attach(&ebs);
     guest.run("udevadm settle");
     let volume = guest.volume("ebs", &ebs.id, Access::Block);
-    let volume = volume.but(|volume| volume.with_context("partition", "2"));
+    let volume = volume.variant(|volume| volume.with_context("partition", "2"));
     volume.bring_up();
     let reads = || of_reads(&settled(&guest), COUNT, &ebs.id, &[]);
 
@@ -232,7 +233,7 @@ fn a_volumes_series_end_when_it_leaves_and_the_next_on_its_device_starts_from_ze
     guest.run(read_directly(second.target.display(), 7));
     assert_eq!(counts(), [7.0, of_the_stage + 7.0]);
     // A further publish saves the volume's record again, which must not start the count again.
-    let other = second.but(|volume| volume.for_pod("other"));
+    let other = second.variant(|volume| volume.for_pod("other"));
     other.publish().unwrap();
     assert_eq!(counts(), [7.0, of_the_stage + 7.0]);
 

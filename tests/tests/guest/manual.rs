@@ -5,7 +5,7 @@ use std::fs;
 use blockagent_tests::{assert_mentions, guest};
 
 /// Unlike a person, a script can unmount while the emulated udevd still probes the new device.
-const UNHURRIED: &str = r#"blockctl() { udevadm settle; command blockctl "$@"; }"#;
+const SETTLE_PRELUDE: &str = r#"blockctl() { udevadm settle; command blockctl "$@"; }"#;
 
 /// The first shell block of a page in `docs`.
 fn first_block(page: &str) -> String {
@@ -17,7 +17,7 @@ fn first_block(page: &str) -> String {
 #[test]
 fn blockctls_page_takes_a_volume_through_its_life() {
     let guest = guest::shared();
-    let run = |script: &str| guest.run(format!("{UNHURRIED}\n{script}"));
+    let run = |script: &str| guest.run(format!("{SETTLE_PRELUDE}\n{script}"));
     // The page's volumes add up to more than the guest's disk.
     let set_overcommit = |times: u32| {
         guest.run(format!(

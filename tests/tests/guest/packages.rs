@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use blockagent_tests::guest::package;
-use blockagent_tests::process::{built, command};
+use blockagent_tests::process::{built_program, command};
 use blockagent_tests::{Output, SHIM_UID, assert_mentions, cases, data, run};
 use tempfile::{TempDir, tempdir};
 
@@ -76,7 +76,7 @@ fn the_rpm_holds_the_same_and_owns_no_volume() {
 cases!(no_program_needs_a_newer_library_than_amazon_linux_2023_has:
     glibc = ("GLIBC_", [2, 34]), libblkid = ("BLKID_", [2, 37]), libudev = ("LIBUDEV_", [252, 0]));
 fn no_program_needs_a_newer_library_than_amazon_linux_2023_has((prefix, most): (&str, [u32; 2])) {
-    let headers = PROGRAMS.map(|name| run("objdump -p", &built(name))).concat();
+    let headers = PROGRAMS.map(|name| run("objdump -p", &built_program(name))).concat();
     let versions = headers.split_whitespace().filter_map(|word| word.strip_prefix(prefix));
     let numbers = |text: &str| text.split(['.', '_']).map(|it| it.parse().unwrap()).collect();
     let newest: Vec<u32> = versions.map(numbers).max().unwrap();
@@ -85,7 +85,7 @@ fn no_program_needs_a_newer_library_than_amazon_linux_2023_has((prefix, most): (
 
 pub fn install(prefix: &str, into: &Path) -> Output {
     let mut script = command(format!("{REPOSITORY}/packaging/install.sh"));
-    Output::of(script.arg(built("blockagent").parent().unwrap()).arg(prefix).arg(into))
+    Output::of(script.arg(built_program("blockagent").parent().unwrap()).arg(prefix).arg(into))
 }
 
 fn installed(prefix: &str) -> TempDir {
@@ -101,7 +101,8 @@ fn an_install_follows_its_prefix_and_keeps_an_edited_config() {
     assert_mentions(&fs::read_to_string(unit).unwrap(), &["ExecStart=/opt/storage/bin/blockagent"]);
 
     let config = dir.path().join("etc/blockagent/config.toml");
-    Output::of(command(built("blockagent")).args(["--check", "--config"]).arg(&config)).success();
+    Output::of(command(built_program("blockagent")).args(["--check", "--config"]).arg(&config))
+        .success();
     assert_mentions(&fs::read_to_string(&config).unwrap(), &["\novercommit = 1\n"]);
     fs::write(&config, "# mine").unwrap();
     install("/opt/storage", dir.path()).success();

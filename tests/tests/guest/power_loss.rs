@@ -26,14 +26,14 @@ enum Work {
 const ALL_WORK: [Work; 4] = [Work::Create, Work::Snapshot, Work::Restore, Work::Format];
 
 /// A pool with a volume of noise and a snapshot of it.
-struct Workshop<'a> {
+struct Fixture<'a> {
     guest: &'a Guest,
     csi: Csi,
     origin: Volume,
     snapshot: String,
 }
 
-impl<'a> Workshop<'a> {
+impl<'a> Fixture<'a> {
     fn new(guest: &'a Guest) -> Self {
         let origin = guest.create(Source::Empty, "origin", SIZE, Access::Block).unwrap();
         origin.bring_up();
@@ -98,13 +98,17 @@ impl<'a> Workshop<'a> {
 }
 
 /// At a path that needs no script to prepare it, since a cut would make the script panic.
-fn placed(volume: &Volume) -> Volume {
+fn with_staging_path(volume: &Volume) -> Volume {
     let staging = volume.csi.kubelet_dir.join("plugins/kubernetes.io/csi").join(&volume.id);
     Volume { staging, ..volume.clone() }
 }
 
 fn stage(volume: &Volume) -> Result<(), Status> {
-    volume.csi.socket.node(placed(volume).stage_request(), NodeClient::node_stage_volume).map(drop)
+    volume
+        .csi
+        .socket
+        .node(with_staging_path(volume).stage_request(), NodeClient::node_stage_volume)
+        .map(drop)
 }
 
 cases!(a_cut_amid_creates_snapshots_restores_and_formats_loses_nothing:
@@ -112,7 +116,7 @@ cases!(a_cut_amid_creates_snapshots_restores_and_formats_loses_nothing:
 fn a_cut_amid_creates_snapshots_restores_and_formats_loses_nothing(access: Access) {
     let guest = guest::shared();
     for _ in 0..env::var("BLOCKAGENT_POWER_CUTS").map_or(1, |cuts| cuts.parse().unwrap()) {
-        let shop = Workshop::new(&guest);
+        let shop = Fixture::new(&guest);
         let disk = guest.nvme(access.small_size());
         let on_disk = guest.volume("disk", &disk.id, access);
         guest.plug(&disk);
@@ -122,7 +126,8 @@ fn a_cut_amid_creates_snapshots_restores_and_formats_loses_nothing(access: Acces
         for (work, ids) in ALL_WORK.into_iter().zip(acknowledged) {
             shop.assert_whole(work, &ids);
             let retried = shop.perform(work, ids.len() as u32).unwrap();
-            retry(|| placed(&shop.csi.volume(&retried, Access::EXT4)).unstage()).unwrap();
+            retry(|| with_staging_path(&shop.csi.volume(&retried, Access::EXT4)).unstage())
+                .unwrap();
             shop.assert_whole(work, &[retried]);
         }
         shop.clear();
@@ -139,7 +144,7 @@ fn a_cut_amid_creates_snapshots_restores_and_formats_loses_nothing(access: Acces
 
 /// Keeps a call of each kind going, and cuts the power as the first of mkfs's writes reach `disk`.
 /// Returns the ids that were acknowledged.
-fn work_until_a_cut(shop: &Workshop, disk: &PciDisk, on_disk: &Volume) -> [Vec<String>; 4] {
+fn work_until_a_cut(shop: &Fixture, disk: &PciDisk, on_disk: &Volume) -> [Vec<String>; 4] {
     let warmed_up = &AtomicU32::new(0);
     thread::scope(|scope| {
         let workers = ALL_WORK.map(|work| {
@@ -170,7 +175,7 @@ fn work_until_a_cut(shop: &Workshop, disk: &PciDisk, on_disk: &Volume) -> [Vec<S
 cases!(a_cut_right_after_an_answer_loses_nothing: restore = Work::Restore, format = Work::Format);
 fn a_cut_right_after_an_answer_loses_nothing(work: Work) {
     let guest = guest::shared();
-    let shop = Workshop::new(&guest);
+    let shop = Fixture::new(&guest);
     let id = shop.perform(work, 0).unwrap();
     guest.cut_power();
     shop.power_on();

@@ -9,7 +9,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use crate::boundary::as_uid;
 use crate::doctor::doctor;
 use crate::pool::pool_status;
-use crate::snapshots::{holding, node_on};
+use crate::snapshots::{node_with_pool, volume_with_data};
 
 /// Unmounts the pool's filesystem as soon as nothing holds it. Returns its device.
 fn unmount_pool(node: &Node) -> PathBuf {
@@ -23,8 +23,8 @@ fn mount_pool(node: &Node, device: &std::path::Path) {
 }
 
 /// A volume at rest that holds `data`, and a snapshot of it.
-fn stocked(node: &Node) -> (Volume, String) {
-    let volume = holding(node, Access::EXT4, b"data");
+fn volume_with_snapshot(node: &Node) -> (Volume, String) {
+    let volume = volume_with_data(node, Access::EXT4, b"data");
     volume.tear_down();
     let snapshot = volume.snapshot("moment").unwrap().snapshot_id;
     (volume, snapshot)
@@ -77,8 +77,8 @@ fn assert_whole(node: &Node, volume: &Volume) {
 cases!(an_unmounted_pool_is_unavailable_and_comes_back_without_a_restart:
     no_folder = false, bare_folder = true);
 fn an_unmounted_pool_is_unavailable_and_comes_back_without_a_restart(has_folder: bool) {
-    let node = node_on(Pool::Ext4);
-    let (volume, snapshot) = stocked(&node);
+    let node = node_with_pool(Pool::Ext4);
+    let (volume, snapshot) = volume_with_snapshot(&node);
     node.stop_agent();
     let device = unmount_pool(&node);
     if has_folder {
@@ -96,8 +96,8 @@ fn an_unmounted_pool_is_unavailable_and_comes_back_without_a_restart(has_folder:
 
 #[test]
 fn a_pool_that_goes_under_a_running_agent_is_unavailable_and_its_volumes_are_torn_down() {
-    let node = node_on(Pool::Ext4);
-    let (volume, snapshot) = stocked(&node);
+    let node = node_with_pool(Pool::Ext4);
+    let (volume, snapshot) = volume_with_snapshot(&node);
     volume.bring_up();
     node.without_pool(|| {
         volume.tear_down();
@@ -110,8 +110,8 @@ fn a_pool_that_goes_under_a_running_agent_is_unavailable_and_its_volumes_are_tor
 cases!(a_pool_that_has_shut_down_stops_neither_the_agent_nor_any_teardown:
     recorded = false, records_lost = true);
 fn a_pool_that_has_shut_down_stops_neither_the_agent_nor_any_teardown(lose_records: bool) {
-    let node = node_on(Pool::Xfs);
-    let (volume, snapshot) = stocked(&node);
+    let node = node_with_pool(Pool::Xfs);
+    let (volume, snapshot) = volume_with_snapshot(&node);
     let _disk = node.disk("disk", 32 * MIB);
     let on_disk = node.disks().volume("disk", Access::EXT4);
     [&volume, &on_disk].iter().for_each(|it| it.bring_up());
@@ -133,7 +133,7 @@ fn a_pool_that_has_shut_down_stops_neither_the_agent_nor_any_teardown(lose_recor
 
 #[test]
 fn blockctl_unmounts_a_volume_by_its_name_though_the_agent_never_saw_the_pool() {
-    let node = node_on(Pool::Xfs);
+    let node = node_with_pool(Pool::Xfs);
     let path = node.kubelet_dir.join("pods/data");
     node.blockctl(&["create", "data", "--size", "32M"]).success();
     node.blockctl(&["mount", "data", path.to_str().unwrap()]).success();
@@ -145,7 +145,7 @@ fn blockctl_unmounts_a_volume_by_its_name_though_the_agent_never_saw_the_pool() 
 
 #[test]
 fn a_read_only_pool_offers_no_capacity_and_is_not_said_to_lack_features() {
-    let node = node_on(Pool::Xfs);
+    let node = node_with_pool(Pool::Xfs);
     node.stop_agent();
     run("mount -o remount,ro", &node.pool_mount());
     node.start_agent();
@@ -162,7 +162,7 @@ fn a_read_only_pool_offers_no_capacity_and_is_not_said_to_lack_features() {
 #[test]
 fn someone_elses_loop_device_on_a_filesystem_that_has_shut_down_affects_no_volume() {
     let node = Node::start();
-    let (volume, _) = stocked(&node);
+    let (volume, _) = volume_with_snapshot(&node);
     let (disk, dir) = (Disk::new(&node.scratch, 300 * MIB), node.scratch.join("srv"));
     disk.format("xfs");
     disk.mount("xfs", &dir);
@@ -176,9 +176,9 @@ fn someone_elses_loop_device_on_a_filesystem_that_has_shut_down_affects_no_volum
 }
 
 #[test]
-fn a_running_agent_lets_go_of_a_pool_that_has_shut_down_so_that_it_can_be_mounted_anew() {
-    let node = node_on(Pool::Xfs);
-    let (volume, _) = stocked(&node);
+fn a_running_agent_releases_a_pool_that_has_shut_down_so_that_it_can_be_mounted_anew() {
+    let node = node_with_pool(Pool::Xfs);
+    let (volume, _) = volume_with_snapshot(&node);
     run("xfs_io -x -c shutdown", &node.pool_mount());
     mount_pool(&node, &unmount_pool(&node));
     assert_whole(&node, &volume);
@@ -186,14 +186,14 @@ fn a_running_agent_lets_go_of_a_pool_that_has_shut_down_so_that_it_can_be_mounte
 
 #[test]
 fn a_pool_that_hangs_delays_no_disk_and_no_probe_for_long() {
-    let node = node_on(Pool::Ext4);
-    let (volume, _) = stocked(&node);
+    let node = node_with_pool(Pool::Ext4);
+    let (volume, _) = volume_with_snapshot(&node);
     let identity = node.pool_dir.join("identity.json");
     let hang = format!("-P {} -e openat -e inject=openat:delay_enter=600s", identity.display());
     let hang = node.trace_agent(&hang);
     assert_mentions(&pool_status(&node).unavailable, &["does not answer"]);
     for _ in 0..12 {
-        node.disks().within(SHORT_DEADLINE).probe().unwrap();
+        node.disks().with_deadline(SHORT_DEADLINE).probe().unwrap();
     }
     node.disk("disk", 32 * MIB);
     node.disks().volume("disk", Access::EXT4).bring_up();
@@ -206,8 +206,8 @@ fn a_pool_that_hangs_delays_no_disk_and_no_probe_for_long() {
 
 #[test]
 fn a_replaced_disk_is_taken_for_the_pool_only_once_root_accepts_it() {
-    let node = node_on(Pool::Ext4);
-    let (volume, snapshot) = stocked(&node);
+    let node = node_with_pool(Pool::Ext4);
+    let (volume, snapshot) = volume_with_snapshot(&node);
     assert_eq!(node.blockctl(&["--json", "accept-pool", "--yes"]).json()["changed"], false);
     node.stop_agent();
     let (old, new) = (unmount_pool(&node), Disk::new(&node.scratch, 128 * MIB));
@@ -242,7 +242,7 @@ fn a_replaced_disk_is_taken_for_the_pool_only_once_root_accepts_it() {
 #[test]
 fn a_pool_can_be_moved_and_pool_dir_can_name_a_new_folder() {
     let node = Node::start();
-    let (volume, _) = stocked(&node);
+    let (volume, _) = volume_with_snapshot(&node);
     let restart_at = |dir: &str| {
         node.set("pool.dir", node.scratch.join(dir).to_str().unwrap());
         node.restart_agent();
@@ -285,7 +285,7 @@ fn a_disk_can_be_mounted_on_a_pool_that_has_never_had_a_volume() {
 cases!(a_pool_of_the_first_release_is_given_an_identity: roomy = false, full = true);
 fn a_pool_of_the_first_release_is_given_an_identity(is_full: bool) {
     let node = Node::builder().pool(Pool::Ext4, 128 * MIB).start();
-    let (volume, snapshot) = stocked(&node);
+    let (volume, snapshot) = volume_with_snapshot(&node);
     node.stop_agent();
     fs::remove_dir_all(node.state_dir.join("pools")).unwrap();
     for name in ["identity.json", "headroom"] {

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use std::thread;
 
 use blockagent_tests::csi::node_client::NodeClient;
-use blockagent_tests::process::{built, command};
+use blockagent_tests::process::{built_program, command};
 use blockagent_tests::*;
 
 fn check_config(text: impl AsRef<[u8]>) -> Output {
     let scratch = Scratch::create();
     fs::write(scratch.join("config.toml"), text).unwrap();
-    let mut agent = command(built("blockagent"));
+    let mut agent = command(built_program("blockagent"));
     Output::of(agent.args(["--check", "--config"]).arg(scratch.join("config.toml")))
 }
 
@@ -43,7 +43,8 @@ fn a_bad_config_is_refused_with_its_key_and_its_fix() {
         check_config(text).failure(&[&["config.toml"], *words].concat());
     }
     check_config(b"\xff\x00\x01").failure(&["config.toml", "UTF-8"]);
-    let absent = Output::of(command(built("blockagent")).args(["--config", "/nonexistent.toml"]));
+    let absent =
+        Output::of(command(built_program("blockagent")).args(["--config", "/nonexistent.toml"]));
     absent.failure(&["/nonexistent.toml"]);
 }
 

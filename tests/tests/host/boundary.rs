@@ -135,7 +135,8 @@ fn no_id_reaches_a_disk_that_root_has_not_made_eligible() {
     let paths = [&*disk.device, disk.device.file_name().unwrap().as_ref(), &link, &disk.image];
     for id in paths.map(|path| path.to_str().unwrap()).into_iter().chain(["../other/link"]) {
         let request = stage_request(id, &place, &[]);
-        let attempt = || stage(&node.api.within(Duration::from_millis(500)), request.clone());
+        let attempt =
+            || stage(&node.api.with_deadline(Duration::from_millis(500)), request.clone());
         node.assert_unchanged_by(|| retry(attempt)).refused(Code::NotFound, &[]);
     }
     assert_eq!(disk.digest(), before);

@@ -6,7 +6,7 @@ use std::path::Path;
 use blockagent_tests::*;
 use rustix::fs::{FallocateFlags, IFlags, fallocate, ioctl_getflags};
 
-use crate::snapshots::{holding, node_on, restored};
+use crate::snapshots::{node_with_pool, restored, volume_with_data};
 
 fn has_nocow(image: &Path) -> bool {
     ioctl_getflags(File::open(image).unwrap()).unwrap().contains(IFlags::NOCOW)
@@ -30,9 +30,9 @@ fn take_nocow_away(image: &Path, preallocated: bool) {
 
 cases!(new_images_have_nocow_and_share_blocks_with_their_copies: plain = "-c", compressed = "+c");
 fn new_images_have_nocow_and_share_blocks_with_their_copies(attribute: &str) {
-    let node = node_on(Pool::Btrfs);
+    let node = node_with_pool(Pool::Btrfs);
     run(&format!("chattr {attribute}"), &node.pool_dir);
-    let origin = holding(&node, Access::EXT4, b"data");
+    let origin = volume_with_data(&node, Access::EXT4, b"data");
     let trace = node.trace_agent("-e ioctl");
     let snapshot = origin.snapshot("moment").unwrap();
     let copy = restored(&node, &snapshot, Access::EXT4);
@@ -46,8 +46,8 @@ fn new_images_have_nocow_and_share_blocks_with_their_copies(attribute: &str) {
 
 #[test]
 fn an_image_without_nocow_is_never_written_with_direct_io_and_can_still_be_cloned() {
-    let node = node_on(Pool::Btrfs);
-    let origin = holding(&node, Access::EXT4, b"data");
+    let node = node_with_pool(Pool::Btrfs);
+    let origin = volume_with_data(&node, Access::EXT4, b"data");
     origin.tear_down();
     take_nocow_away(&node.image(&origin.id), false);
     // Its copies must not inherit NOCOW from the folder either, or the clone would fail.
@@ -92,7 +92,7 @@ fn a_preallocated_volume_can_be_overwritten_on_a_full_pool(is_released: bool) {
 
 #[test]
 fn a_kill_while_an_image_is_given_nocow_loses_nothing_and_leaves_nothing() {
-    let node = node_on(Pool::Btrfs);
+    let node = node_with_pool(Pool::Btrfs);
     let volume =
         node.local().create_from(Source::Preallocated, "data", 32 * MIB, Access::Block).unwrap();
     let (image, bytes) = (node.image(&volume.id), data::noise(1, 32 * MIB));

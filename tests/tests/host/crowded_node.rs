@@ -43,19 +43,19 @@ fn a_filesystem_that_lives_on_in_another_namespace_is_reported_and_never_attache
 }
 
 /// Over 10,000 mounts beneath one folder.
-struct Crowd(PathBuf);
+struct ManyMounts(PathBuf);
 
-impl Crowd {
+impl ManyMounts {
     fn new(dir: PathBuf) -> Self {
         mount("crowd", &dir, "tmpfs", MountFlags::empty(), None).unwrap();
-        let crowd = Self(dir);
+        let many_mounts = Self(dir);
         // Each recursive bind doubles their number.
         for round in 0..14 {
-            let copy = crowd.0.join(round.to_string());
+            let copy = many_mounts.0.join(round.to_string());
             fs::create_dir(&copy).unwrap();
-            mount_bind_recursive(&crowd.0, copy).unwrap();
+            mount_bind_recursive(&many_mounts.0, copy).unwrap();
         }
-        crowd
+        many_mounts
     }
 
     fn churn(&self, stop: &AtomicBool) {
@@ -67,13 +67,13 @@ impl Crowd {
     }
 }
 
-impl Drop for Crowd {
+impl Drop for ManyMounts {
     fn drop(&mut self) {
         unmount(&self.0, UnmountFlags::DETACH).unwrap();
     }
 }
 
-/// The mount table is the one cost that grows with the crowd, so this counts reads, not time.
+/// The mount table is the one cost that grows with the number of mounts, so this counts reads, not time.
 #[test]
 fn among_ten_thousand_churning_mounts_a_volumes_calls_never_read_the_mount_table() {
     let node = Node::start();
@@ -83,13 +83,13 @@ fn among_ten_thousand_churning_mounts_a_volumes_calls_never_read_the_mount_table
         node.local().create("pooled", 32 * MIB, Access::EXT4).unwrap(),
         node.local().create("raw", 32 * MIB, Access::Block).unwrap(),
     ];
-    let crowd = Crowd::new(node.scratch.dir("crowd"));
-    assert!(kernel::mounts_under(&crowd.0).len() > 10_000);
+    let many_mounts = ManyMounts::new(node.scratch.dir("crowd"));
+    assert!(kernel::mounts_under(&many_mounts.0).len() > 10_000);
 
     let trace = node.trace_agent("-e trace=/^open");
     let stop = AtomicBool::new(false);
     thread::scope(|scope| {
-        scope.spawn(|| crowd.churn(&stop));
+        scope.spawn(|| many_mounts.churn(&stop));
         let cycles = scope.spawn(|| {
             for volume in volumes.iter().cycle().take(12) {
                 volume.bring_up();
@@ -127,13 +127,13 @@ fn a_volume_that_the_replaced_plugin_mounted_has_stats_grows_and_is_torn_down(ac
     }
     volume.write(b"from before the switch");
 
-    assert_eq!(volume.stats().unwrap().usage[0].total as u64, volume.size_seen());
+    assert_eq!(volume.stats().unwrap().usage[0].total as u64, volume.size_in_pod());
     let has_series =
         || node.metrics().value("blockagent_volume_info", &[("volume_id", &volume.id)]).is_some();
     wait_until("the stats call to give the volume its metrics", has_series);
     disk.grow(640 * MIB);
     assert_eq!(volume.expand(640 * MIB).unwrap(), 640 * MIB);
-    assert!(volume.size_seen() > 320 * MIB);
+    assert!(volume.size_in_pod() > 320 * MIB);
 
     let newcomer = volume.for_pod("second");
     newcomer.publish().unwrap();

@@ -192,7 +192,7 @@ fn a_disk_that_arrives_during_the_stage_is_mounted_with_its_data() {
     disk.format("ext4");
     disk.write_file("ext4", "data", b"from another node");
     let volume = node.disks().volume("late", Access::EXT4);
-    volume.within(SHORT_DEADLINE).stage().refused(Code::NotFound, &["late", "attach"]);
+    volume.with_deadline(SHORT_DEADLINE).stage().refused(Code::NotFound, &["late", "attach"]);
 
     let trace = node.trace_agent("-e trace=%file");
     std::thread::scope(|scope| {

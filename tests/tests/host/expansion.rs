@@ -27,7 +27,7 @@ fn linked(node: &Node, access: Access) -> (Disk, Volume) {
 /// Checks that the pod sees more than the volume first had, and its old data.
 #[track_caller]
 fn assert_grown(volume: &Volume) {
-    assert!(volume.size_seen() > volume.access.small_size(), "{}", volume.size_seen());
+    assert!(volume.size_in_pod() > volume.access.small_size(), "{}", volume.size_in_pod());
     volume.assert_holds(DATA);
 }
 
@@ -69,7 +69,7 @@ fn at_any_size_one_offline_growth_is_enough(access: Access) {
         disk.grow(size);
         volume.bring_up();
         assert_eq!(node.assert_unchanged_by(|| volume.expand(size)).unwrap(), size);
-        assert!(volume.size_seen() > size * 3 / 4, "{} of {size}", volume.size_seen());
+        assert!(volume.size_in_pod() > size * 3 / 4, "{} of {size}", volume.size_in_pod());
     }
 }
 
@@ -125,7 +125,7 @@ fn offline_growth_is_refused_while_published_and_the_retry_succeeds_afterwards(a
     let words = [Node::ID, volume.target.to_str().unwrap(), "stopping the workload"];
     volume.controller_expand(large).refused(Code::FailedPrecondition, &words);
     volume.expand(large).refused(Code::FailedPrecondition, &words);
-    assert!(volume.size_seen() <= access.small_size());
+    assert!(volume.size_in_pod() <= access.small_size());
 
     volume.tear_down();
     assert_eq!(volume.controller_expand(large).unwrap().capacity_bytes as u64, large);
@@ -160,7 +160,7 @@ fn a_size_refused_while_published_is_taken_at_a_publish_with_no_other_target(acc
 
     let second = volume.for_pod("second");
     second.publish().unwrap();
-    assert!(second.size_seen() <= access.small_size(), "it grew under the first pod");
+    assert!(second.size_in_pod() <= access.small_size(), "it grew under the first pod");
     volume.unpublish().unwrap();
     second.unpublish().unwrap();
     second.publish().unwrap();
@@ -172,7 +172,7 @@ cases!(a_disk_that_has_not_grown_is_waited_for_and_never_ok: xfs = Access::XFS, 
 fn a_disk_that_has_not_grown_is_waited_for_and_never_ok(access: Access) {
     let node = Node::start();
     let (disk, volume) = linked(&node, access);
-    let hurried = volume.within(SHORT_DEADLINE);
+    let hurried = volume.with_deadline(SHORT_DEADLINE);
     hurried.expand(GIB).refused(Code::Unavailable, &[disk.device.to_str().unwrap(), "1 GiB"]);
 
     let trace = node.trace_agent("-e trace=%file");
@@ -192,10 +192,10 @@ fn other_devices_events_never_change_the_answer_to_a_call_that_waits() {
     let absent = ["a", "b", "c", "d"].map(|id| node.disks().volume(id, Access::Block));
     thread::scope(|scope| {
         let mut calls = Vec::from(absent.map(|volume| {
-            let stage = move || volume.within(SHORT_DEADLINE).stage();
+            let stage = move || volume.with_deadline(SHORT_DEADLINE).stage();
             scope.spawn(move || stage().refused(Code::NotFound, &["attach"]))
         }));
-        let expand = || volume.within(SHORT_DEADLINE).expand(GIB);
+        let expand = || volume.with_deadline(SHORT_DEADLINE).expand(GIB);
         calls.push(scope.spawn(move || expand().refused(Code::Unavailable, &["not grown"])));
         while !calls.iter().all(|call| call.is_finished()) {
             node.link("other", &disk);
@@ -216,7 +216,7 @@ fn a_raw_volume_is_ok_once_each_read_only_view_has_the_size() {
 
     for (volume, reader) in volumes.iter().zip(readers) {
         assert_eq!(volume.expand(GIB).unwrap(), GIB);
-        assert_eq!((volume.size_seen(), reader.size_seen()), (GIB, GIB));
+        assert_eq!((volume.size_in_pod(), reader.size_in_pod()), (GIB, GIB));
     }
 }
 

@@ -14,7 +14,7 @@ fn offline_node() -> NodeBuilder {
 }
 
 /// A disk of 64 MiB with data on it, that `prepare` has then changed and that has grown to 1 GiB.
-fn outgrown(node: &Node, mkfs: &str, prepare: impl FnOnce(&Disk)) -> (Disk, Volume) {
+fn grown_disk(node: &Node, mkfs: &str, prepare: impl FnOnce(&Disk)) -> (Disk, Volume) {
     let disk = node.disk("data", 64 * MIB);
     run(mkfs, &disk.device);
     disk.write_file("ext4", "data", b"data");
@@ -31,7 +31,7 @@ fn debugfs(disk: &Disk, request: &str) {
 fn assert_mounts_at_its_old_size(volume: &Volume) {
     volume.bring_up();
     volume.assert_holds(b"data");
-    assert!(volume.size_seen() <= 64 * MIB, "{}", volume.size_seen());
+    assert!(volume.size_in_pod() <= 64 * MIB, "{}", volume.size_in_pod());
 }
 
 cases!(a_small_ext4_restored_into_a_thousand_times_its_size_grows_offline:
@@ -48,7 +48,7 @@ fn a_small_ext4_restored_into_a_thousand_times_its_size_grows_offline((small, la
         node.local().create_from(Source::Snapshot(&snapshot), "copy", large, Access::EXT4).unwrap();
     copy.bring_up();
     copy.assert_holds(&bytes);
-    assert!(copy.size_seen() > large / 10 * 9, "{}", copy.size_seen());
+    assert!(copy.size_in_pod() > large / 10 * 9, "{}", copy.size_in_pod());
     assert_eq!(copy.expand(large).unwrap(), large);
     copy.tear_down();
     assert_sound("ext4", &node.image(&copy.id));
@@ -63,7 +63,7 @@ fn a_block_that_resize2fs_wrongly_frees_is_taken_back_before_the_mount() {
     disk.grow(500 * MIB);
     let volume = node.disks().volume("data", Access::EXT4);
     volume.bring_up();
-    assert!(volume.size_seen() > 400 * MIB);
+    assert!(volume.size_in_pod() > 400 * MIB);
     volume.tear_down();
     assert_sound("ext4", &disk.device);
 }
@@ -82,13 +82,13 @@ fn a_filesystem_too_full_to_grow_offline_is_mounted_and_grows_once_it_has_room()
     disk.grow(20 * GIB);
 
     volume.bring_up();
-    assert!(volume.size_seen() < 8 * GIB);
+    assert!(volume.size_in_pod() < 8 * GIB);
     assert_mentions(&node.agent_log(), &["too full", "next stage"]);
     assert_eq!(node.tools.runs(), [] as [String; 0]);
     fs::remove_file(large).unwrap();
     volume.tear_down();
     volume.bring_up();
-    assert!(volume.size_seen() > 19 * GIB);
+    assert!(volume.size_in_pod() > 19 * GIB);
 }
 
 #[test]
@@ -109,13 +109,13 @@ fn a_growth_that_cannot_be_recorded_is_left_for_a_later_stage() {
     volume.tear_down();
     fs::remove_file(filler).unwrap();
     volume.bring_up();
-    assert!(volume.size_seen() > 64 * MIB);
+    assert!(volume.size_in_pod() > 64 * MIB);
 }
 
 #[test]
 fn a_growth_that_failed_is_not_tried_again_for_that_size_unless_root_asks() {
     let node = offline_node().start();
-    let (disk, volume) = outgrown(&node, "mkfs.ext4 -q", |_| {});
+    let (disk, volume) = grown_disk(&node, "mkfs.ext4 -q", |_| {});
     node.tools.wrap("resize2fs", "echo 'not today'; exit 1");
     assert_mounts_at_its_old_size(&volume);
     let runs = node.tools.runs();
@@ -141,13 +141,13 @@ fn a_growth_that_failed_is_not_tried_again_for_that_size_unless_root_asks() {
     node.blockctl(&["grow", "data", "--retry"]).failure(&["next stage"]);
     volume.tear_down();
     volume.bring_up();
-    assert!(volume.size_seen() > GIB);
+    assert!(volume.size_in_pod() > GIB);
 }
 
 #[test]
 fn an_online_growth_that_the_kernel_failed_is_not_tried_again_for_that_size() {
     let node = Node::start();
-    let volume = crate::snapshots::holding(&node, Access::XFS, b"data");
+    let volume = crate::snapshots::volume_with_data(&node, Access::XFS, b"data");
     // On the mount, the calls are two for its geometry, one to measure the work, and the growth.
     let fault =
         format!("-P {} -e ioctl -e inject=ioctl:error=EIO:when=5", volume.staging.display());
@@ -158,9 +158,9 @@ fn an_online_growth_that_the_kernel_failed_is_not_tried_again_for_that_size() {
     volume.expand(GIB).refused(Code::FailedPrecondition, &["failed before"]);
     volume.tear_down();
     volume.bring_up();
-    assert!(volume.size_seen() < 320 * MIB);
+    assert!(volume.size_in_pod() < 320 * MIB);
     node.blockctl(&["grow", "origin", "--retry"]).success();
-    assert!(volume.size_seen() > 320 * MIB);
+    assert!(volume.size_in_pod() > 320 * MIB);
 }
 
 #[test]
@@ -171,7 +171,7 @@ fn errors_that_only_the_check_before_a_growth_finds_never_keep_it_from_mounting(
         disk.write_file("ext4", "orphan", b"more");
         debugfs(disk, "unlink orphan");
     };
-    let (_disk, volume) = outgrown(&node, "mkfs.ext4 -q", orphan);
+    let (_disk, volume) = grown_disk(&node, "mkfs.ext4 -q", orphan);
     for _ in 0..2 {
         assert_mounts_at_its_old_size(&volume);
         assert_eq!(node.inspect("data").problems, []);
@@ -188,7 +188,7 @@ fn a_growth_that_cannot_work_is_never_tried_and_no_restart_is_advised(
     (mkfs, change, words): (&str, &str, [&str; 2]),
 ) {
     let node = offline_node().start();
-    let (_disk, volume) = outgrown(&node, mkfs, |disk| debugfs(disk, change));
+    let (_disk, volume) = grown_disk(&node, mkfs, |disk| debugfs(disk, change));
     assert_mounts_at_its_old_size(&volume);
     let refusal = volume.expand(GIB).unwrap_err();
     assert_mentions(refusal.message(), &["lower the claim's request"]);
@@ -200,7 +200,7 @@ fn a_growth_that_cannot_work_is_never_tried_and_no_restart_is_advised(
 #[test]
 fn a_growth_whose_tables_the_pool_has_no_room_for_waits_until_it_has() {
     let node = offline_node().pool(Pool::Ext4, 256 * MIB).start();
-    let volume = crate::snapshots::holding(&node, Access::EXT3, b"data");
+    let volume = crate::snapshots::volume_with_data(&node, Access::EXT3, b"data");
     volume.tear_down();
     volume.controller_expand(2 * GIB).unwrap();
     node.fill_pool(16 * MIB);
@@ -210,5 +210,5 @@ fn a_growth_whose_tables_the_pool_has_no_room_for_waits_until_it_has() {
     volume.tear_down();
     node.unfill_pool();
     volume.bring_up();
-    assert!(volume.size_seen() > GIB);
+    assert!(volume.size_in_pod() > GIB);
 }

@@ -125,7 +125,7 @@ fn a_mkfs_that_outlasts_the_deadline_runs_once_and_no_retry_succeeds_before_it_e
     node.disk("slow", 32 * MIB);
     let volume = node.disks().volume("slow", Access::EXT4);
     node.tools.hold("mkfs.ext4");
-    let hurried = volume.within(SHORT_DEADLINE);
+    let hurried = volume.with_deadline(SHORT_DEADLINE);
     hurried.stage().refused(Code::DeadlineExceeded, &[]);
     node.tools.wait_for_run("mkfs.ext4");
     hurried.stage().refused(Code::DeadlineExceeded, &["slow"]);
@@ -148,7 +148,7 @@ fn a_disk_that_arrives_during_the_wait_gets_no_final_error_while_its_stage_runs(
     let trace = node.trace_agent("-e trace=%file");
     std::thread::scope(|scope| {
         // The wait for the disk ends before the deadline, and so while mkfs is held.
-        let stage = scope.spawn(|| volume.within(2 * SHORT_DEADLINE).stage());
+        let stage = scope.spawn(|| volume.with_deadline(2 * SHORT_DEADLINE).stage());
         trace.wait_for("links/late");
         drop(trace);
         node.link("late", &disk);
@@ -163,7 +163,7 @@ fn a_disk_that_arrives_during_the_wait_gets_no_final_error_while_its_stage_runs(
 fn a_disk_that_arrives_after_the_final_error_is_left_alone() {
     let node = Node::start();
     let volume = node.disks().volume("late", Access::EXT4);
-    volume.within(SHORT_DEADLINE).stage().refused(Code::NotFound, &["attach"]);
+    volume.with_deadline(SHORT_DEADLINE).stage().refused(Code::NotFound, &["attach"]);
     assert_eq!(node.status().operations, []);
     node.assert_unchanged_by(|| {
         node.disk("late", 32 * MIB);
@@ -200,7 +200,7 @@ fn a_mkfs_that_outlives_its_agent_is_waited_for_and_not_run_again() {
     node.disk("data", 32 * MIB);
     let volume = node.disks().volume("data", Access::EXT4);
     node.tools.hold("mkfs.ext4");
-    let hurried = volume.within(SHORT_DEADLINE);
+    let hurried = volume.with_deadline(SHORT_DEADLINE);
     hurried.stage().refused(Code::DeadlineExceeded, &[]);
     node.tools.wait_for_run("mkfs.ext4");
     node.restart_agent();

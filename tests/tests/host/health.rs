@@ -8,7 +8,7 @@ use blockagent_tests::*;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 
-use crate::snapshots::{holding, node_on};
+use crate::snapshots::{node_with_pool, volume_with_data};
 
 /// Checks that every view shows this problem and no other, or that the volume is healthy.
 #[track_caller]
@@ -59,8 +59,8 @@ pub fn trigger_an_error(volume: &Volume) {
 
 cases!(a_filesystem_that_has_shut_down_is_reported: ext4 = Access::EXT4, xfs = Access::XFS);
 fn a_filesystem_that_has_shut_down_is_reported(access: Access) {
-    let node = node_on(Pool::Ext4);
-    let volume = holding(&node, access, b"data");
+    let node = node_with_pool(Pool::Ext4);
+    let volume = volume_with_data(&node, access, b"data");
     assert_health(&node, &volume, None);
     // On a bare folder, this would shut the machine's own filesystem down.
     assert_eq!(node.loops(), [kernel::mount_at(&volume.staging).source]);
@@ -71,7 +71,7 @@ fn a_filesystem_that_has_shut_down_is_reported(access: Access) {
 
 #[test]
 fn a_filesystem_that_an_error_has_forced_read_only_is_reported() {
-    let node = node_on(Pool::Ext4);
+    let node = node_with_pool(Pool::Ext4);
     let volume = node.local().create("data", 32 * MIB, Access::EXT4).unwrap();
     let volume = volume.with_flags(&["errors=remount-ro"]);
     volume.bring_up();
@@ -83,8 +83,8 @@ fn a_filesystem_that_an_error_has_forced_read_only_is_reported() {
 
 #[test]
 fn a_filesystem_that_someone_has_remounted_read_only_is_reported() {
-    let node = node_on(Pool::Ext4);
-    let volume = holding(&node, Access::XFS, b"data");
+    let node = node_with_pool(Pool::Ext4);
+    let volume = volume_with_data(&node, Access::XFS, b"data");
     mount_remount(&volume.target, MountFlags::RDONLY, "").unwrap();
     assert_health(&node, &volume, Some(("filesystem_read_only", Severity::Error)));
     assert_cured_by_a_new_stage(&node, &volume, "read-only");
@@ -92,7 +92,7 @@ fn a_filesystem_that_someone_has_remounted_read_only_is_reported() {
 
 #[test]
 fn recorded_errors_are_a_warning_until_the_next_stage_has_checked_them() {
-    let node = node_on(Pool::Ext4);
+    let node = node_with_pool(Pool::Ext4);
     let volume = node.local().create("data", 32 * MIB, Access::EXT4).unwrap();
     let volume = volume.with_flags(&["errors=continue"]);
     volume.bring_up();
@@ -106,8 +106,8 @@ fn recorded_errors_are_a_warning_until_the_next_stage_has_checked_them() {
 
 #[test]
 fn a_staging_mount_that_has_gone_is_reported_until_it_is_staged_again() {
-    let node = node_on(Pool::Ext4);
-    let volume = holding(&node, Access::EXT4, b"data");
+    let node = node_with_pool(Pool::Ext4);
+    let volume = volume_with_data(&node, Access::EXT4, b"data");
     unmount(&volume.staging, UnmountFlags::empty()).unwrap();
     assert_health(&node, &volume, Some(("mount_gone", Severity::Error)));
     volume.stage().unwrap();
@@ -116,7 +116,7 @@ fn a_staging_mount_that_has_gone_is_reported_until_it_is_staged_again() {
 
 #[test]
 fn a_disk_that_has_gone_is_reported_and_can_be_torn_down() {
-    let node = node_on(Pool::Ext4);
+    let node = node_with_pool(Pool::Ext4);
     let disk = node.disk("data", 32 * MIB);
     let volume = node.disks().volume("data", Access::Block);
     volume.bring_up();
@@ -133,8 +133,8 @@ fn a_disk_that_has_gone_is_reported_and_can_be_torn_down() {
 cases!(a_file_missing_from_the_pool_is_reported_until_it_is_back:
     image = ("image", "image_missing"), record = ("record.json", "record_damaged"));
 fn a_file_missing_from_the_pool_is_reported_until_it_is_back((name, reason): (&str, &str)) {
-    let node = node_on(Pool::Ext4);
-    let volume = holding(&node, Access::EXT4, b"data");
+    let node = node_with_pool(Pool::Ext4);
+    let volume = volume_with_data(&node, Access::EXT4, b"data");
     let file = node.pool_dir.join(&volume.id).join(name);
     let aside = node.pool_dir.with_file_name("aside");
     fs::rename(&file, &aside).unwrap();
@@ -146,7 +146,7 @@ fn a_file_missing_from_the_pool_is_reported_until_it_is_back((name, reason): (&s
 #[test]
 fn a_pool_that_is_nearly_full_is_a_warning_for_a_sparse_volume() {
     let node = Node::builder().pool(Pool::Ext4, 256 * MIB).start();
-    let volume = holding(&node, Access::EXT4, b"data");
+    let volume = volume_with_data(&node, Access::EXT4, b"data");
     assert_health(&node, &volume, None);
     let filler = node.pool_dir.with_file_name("filler");
     let size = data::free_space(&node.pool_dir) - 8 * MIB;
@@ -159,8 +159,8 @@ fn a_pool_that_is_nearly_full_is_a_warning_for_a_sparse_volume() {
 
 #[test]
 fn a_filesystem_that_does_not_answer_is_reported_and_holds_one_thread() {
-    let node = node_on(Pool::Ext4);
-    let volume = holding(&node, Access::EXT4, b"data");
+    let node = node_with_pool(Pool::Ext4);
+    let volume = volume_with_data(&node, Access::EXT4, b"data");
     let hang = node.trace_agent("-e fgetxattr -e inject=fgetxattr:delay_enter=600s");
     assert_health(&node, &volume, Some(("unresponsive", Severity::Error)));
     assert_eq!(hang.finish().matches("fgetxattr(").count(), 1);
@@ -177,11 +177,11 @@ fn an_operation_that_has_run_for_two_minutes_is_a_warning(
     let node = Node::builder().pool(Pool::Ext4, 2 * GIB).stopped();
     node.set_env("BLOCKAGENT_SHORTEN_TO_SECONDS", limit);
     node.start_agent();
-    let volume = holding(&node, Access::EXT4, b"data");
+    let volume = volume_with_data(&node, Access::EXT4, b"data");
     let second = volume.for_pod("second");
     second.publish().unwrap();
     let hang = node.trace_agent("-e umount2 -e inject=umount2:delay_enter=600s");
-    second.within(SHORT_DEADLINE).unpublish().refused(Code::DeadlineExceeded, &[]);
+    second.with_deadline(SHORT_DEADLINE).unpublish().refused(Code::DeadlineExceeded, &[]);
     hang.wait_for("umount2");
     wait_until("a second to pass", || node.status().operations[0].running_seconds > 1.0);
     assert_health(&node, &volume, problem);
@@ -197,35 +197,35 @@ pub fn reasons(node: &Node, volume: &Volume) -> Vec<String> {
 
 /// What is running when a write fails.
 #[derive(Clone, Copy, PartialEq)]
-enum Witness {
+enum Observer {
     Tracer,
     Agent,
     Nobody,
 }
 
 cases!(failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone:
-    ext4 = (Access::EXT4, Witness::Tracer), raw = (Access::Block, Witness::Tracer),
-    untraced = (Access::EXT4, Witness::Agent), during_a_restart = (Access::EXT4, Witness::Nobody));
+    ext4 = (Access::EXT4, Observer::Tracer), raw = (Access::Block, Observer::Tracer),
+    untraced = (Access::EXT4, Observer::Agent), during_a_restart = (Access::EXT4, Observer::Nobody));
 fn failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone(
-    (access, witness): (Access, Witness),
+    (access, observer): (Access, Observer),
 ) {
     let builder = Node::builder().pool(Pool::Ext4, 256 * MIB).set("trim.interval", "off");
-    let node = builder.set("metrics.trace_latency", witness != Witness::Agent).start();
-    let volume = holding(&node, access, b"data");
+    let node = builder.set("metrics.trace_latency", observer != Observer::Agent).start();
+    let volume = volume_with_data(&node, access, b"data");
     if access != Access::Block {
         // With its journal and tables allocated, the filesystem outlives the full pool.
         let image = File::options().write(true).open(node.image(&volume.id)).unwrap();
         fallocate(image, FallocateFlags::KEEP_SIZE, 0, 8 * MIB).unwrap();
     }
     node.fill_pool(0);
-    if witness == Witness::Nobody {
+    if observer == Observer::Nobody {
         node.stop_agent();
     }
     let pod = File::options().write(true).open(volume.data_path()).unwrap();
     pod.write_all_at(&data::noise(1, 16 * MIB), MIB).unwrap();
     pod.sync_all().unwrap_err();
     drop(pod);
-    if witness == Witness::Nobody {
+    if observer == Observer::Nobody {
         node.start_agent();
     }
     wait_until("the failure to show", || reasons(&node, &volume).contains(&"writes_failed".into()));
@@ -257,8 +257,8 @@ fn a_disks_failed_writes_are_reported_too() {
 
 #[test]
 fn a_mounted_volume_whose_pool_has_gone_is_reported_until_the_pool_is_back() {
-    let node = node_on(Pool::Ext4);
-    let volume = holding(&node, Access::EXT4, b"data");
+    let node = node_with_pool(Pool::Ext4);
+    let volume = volume_with_data(&node, Access::EXT4, b"data");
     node.without_pool(|| {
         assert_health(&node, &volume, Some(("pool_unavailable", Severity::Error)))
     });

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use blockagent_tests::PATIENCE;
+use blockagent_tests::WAIT_TIMEOUT;
 
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
@@ -20,7 +20,7 @@ const END_HEADERS: u8 = 4;
 pub struct Connection {
     pub socket: UnixStream,
     authority: String,
-    /// Of the latest call.
+    /// The stream id of the latest call.
     stream: u32,
 }
 
@@ -29,7 +29,7 @@ impl Connection {
     /// no message until [`Self::read_reply`] asks for it.
     pub fn open(path: &Path) -> Self {
         let mut socket = UnixStream::connect(path).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         socket.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
         let authority = path.to_str().unwrap().replace('/', "%2F");
         let mut connection = Self { socket, authority, stream: 0 };

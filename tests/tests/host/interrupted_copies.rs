@@ -8,16 +8,16 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::process::Signal;
 
-use crate::snapshots::{holding, node_on, restored};
+use crate::snapshots::{node_with_pool, restored, volume_with_data};
 
 /// Stops the copy that makes `name` part of the way through, until this is dropped.
-pub struct Pause {
+pub struct CopyPause {
     trace: Trace,
     call: &'static str,
     nth: usize,
 }
 
-impl Pause {
+impl CopyPause {
     /// `kind` is how the id starts: `pool` or `snap`.
     pub fn new(node: &Node, pool: Pool, kind: &str, name: &str) -> Self {
         // A reflink is one call.
@@ -51,8 +51,8 @@ impl Pause {
 }
 
 /// A snapshot of 24 MiB of raw data, whose source is gone.
-fn lone_snapshot(node: &Node) -> String {
-    let origin = holding(node, Access::Block, &data::noise(1, 24 * MIB));
+fn orphaned_snapshot(node: &Node) -> String {
+    let origin = volume_with_data(node, Access::Block, &data::noise(1, 24 * MIB));
     let snapshot = origin.snapshot("moment").unwrap();
     origin.tear_down();
     origin.delete().unwrap();
@@ -76,10 +76,10 @@ fn assert_one_whole_copy(node: &Node, snapshot: &str, copy: &Volume) {
 
 for_each_pool!(a_restore_that_outlasts_its_deadline_is_ok_only_once_every_byte_is_there);
 fn a_restore_that_outlasts_its_deadline_is_ok_only_once_every_byte_is_there(pool: Pool) {
-    let node = node_on(pool);
-    let snapshot = lone_snapshot(&node);
-    let hurried = node.local().within(SHORT_DEADLINE);
-    let pause = Pause::new(&node, pool, "pool", "copy");
+    let node = node_with_pool(pool);
+    let snapshot = orphaned_snapshot(&node);
+    let hurried = node.local().with_deadline(SHORT_DEADLINE);
+    let pause = CopyPause::new(&node, pool, "pool", "copy");
     restore(&hurried, &snapshot).refused(Code::DeadlineExceeded, &[]);
     pause.wait();
     restore(&hurried, &snapshot).refused(Code::DeadlineExceeded, &[]);
@@ -92,9 +92,9 @@ fn a_restore_that_outlasts_its_deadline_is_ok_only_once_every_byte_is_there(pool
 
 for_each_pool!(a_restore_whose_agent_is_killed_midway_is_whole_after_the_retry);
 fn a_restore_whose_agent_is_killed_midway_is_whole_after_the_retry(pool: Pool) {
-    let node = node_on(pool);
-    let snapshot = lone_snapshot(&node);
-    Pause::new(&node, pool, "pool", "copy")
+    let node = node_with_pool(pool);
+    let snapshot = orphaned_snapshot(&node);
+    CopyPause::new(&node, pool, "pool", "copy")
         .during(|| restore(node.local(), &snapshot), || node.signal_agent(Signal::KILL))
         .refused(Code::Unavailable, &[]);
     assert_eq!(node.pool_entries().len(), 2, "the kill should have left a draft");
@@ -105,15 +105,15 @@ fn a_restore_whose_agent_is_killed_midway_is_whole_after_the_retry(pool: Pool) {
 
 for_each_pool!(a_copy_that_fills_the_pool_gives_its_space_back);
 fn a_copy_that_fills_the_pool_gives_its_space_back(pool: Pool) {
-    let node = node_on(pool);
-    let snapshot = lone_snapshot(&node);
+    let node = node_with_pool(pool);
+    let snapshot = orphaned_snapshot(&node);
     let mut request = Csi::create_request(Source::Snapshot(&snapshot), "copy", GIB, Access::Block);
     let pause = if pool == Pool::Ext4 {
-        Pause::new(&node, pool, "pool", "copy")
+        CopyPause::new(&node, pool, "pool", "copy")
     } else {
         // Shared blocks take no space, so only a preallocated copy can run out.
         request.parameters.insert("preallocate".into(), "true".into());
-        Pause::at(&node, ("fallocate", 2), "pool", "copy")
+        CopyPause::at(&node, ("fallocate", 2), "pool", "copy")
     };
     let before = data::free_space(&node.pool_dir);
     let filler = node.pool_dir.with_file_name("someone else's file");
@@ -134,10 +134,10 @@ fn a_copy_that_fills_the_pool_gives_its_space_back(pool: Pool) {
 
 for_each_pool!(a_raw_volume_written_during_its_copy_never_gives_a_torn_snapshot);
 fn a_raw_volume_written_during_its_copy_never_gives_a_torn_snapshot(pool: Pool) {
-    let node = node_on(pool);
-    let origin = holding(&node, Access::Block, &data::noise(1, 24 * MIB));
+    let node = node_with_pool(pool);
+    let origin = volume_with_data(&node, Access::Block, &data::noise(1, 24 * MIB));
     let rewritten = data::noise(2, 24 * MIB);
-    let mut result = Pause::new(&node, pool, "snap", "moment")
+    let mut result = CopyPause::new(&node, pool, "snap", "moment")
         .during(|| origin.snapshot("moment"), || origin.write(&rewritten));
 
     if pool == Pool::Ext4 {
@@ -160,21 +160,26 @@ pub fn assert_write_passes(volume: &Volume) {
 for_each_pool!(a_copy_that_outlasts_the_freezes_bound_is_thawed_discarded_and_refused);
 fn a_copy_that_outlasts_the_freezes_bound_is_thawed_discarded_and_refused(pool: Pool) {
     let node = Node::builder().pool(pool, GIB).set("pool.freeze_seconds", 1).start();
-    let origin = holding(&node, Access::EXT4, &data::noise(1, 16 * MIB));
+    let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
     // At its first call, since the bound may pass before a second.
-    Pause::at(&node, (if pool == Pool::Xfs { "ioctl" } else { "pwrite64" }, 1), "snap", "moment")
-        .during(|| origin.snapshot("moment"), || assert_write_passes(&origin))
-        .refused(Code::FailedPrecondition, &["frozen", "freeze_seconds"]);
+    CopyPause::at(
+        &node,
+        (if pool == Pool::Xfs { "ioctl" } else { "pwrite64" }, 1),
+        "snap",
+        "moment",
+    )
+    .during(|| origin.snapshot("moment"), || assert_write_passes(&origin))
+    .refused(Code::FailedPrecondition, &["frozen", "freeze_seconds"]);
     assert_eq!(node.pool_entries(), [origin.id.as_str()]);
     origin.assert_holds(b"the pod goes on");
 }
 
 for_each_pool!(a_filesystem_left_frozen_by_a_dead_agent_is_thawed_when_the_service_stops_or_starts);
 fn a_filesystem_left_frozen_by_a_dead_agent_is_thawed_when_the_service_stops_or_starts(pool: Pool) {
-    let node = node_on(pool);
-    let origin = holding(&node, Access::EXT4, &data::noise(1, 16 * MIB));
+    let node = node_with_pool(pool);
+    let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
     let die_frozen = || {
-        Pause::new(&node, pool, "snap", "moment")
+        CopyPause::new(&node, pool, "snap", "moment")
             .during(|| origin.snapshot("moment"), || node.signal_agent(Signal::KILL))
             .refused(Code::Unavailable, &[]);
         node.kill_agent();
@@ -205,13 +210,13 @@ fn a_filesystem_left_frozen_by_a_dead_agent_is_thawed_when_the_service_stops_or_
 
 #[test]
 fn an_agent_that_is_stopped_during_a_copy_thaws_the_source() {
-    let node = node_on(Pool::Ext4);
-    let origin = holding(&node, Access::EXT4, &data::noise(1, 16 * MIB));
+    let node = node_with_pool(Pool::Ext4);
+    let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
     let stop = || {
         node.signal_agent(Signal::TERM);
         assert_write_passes(&origin);
     };
-    Pause::new(&node, Pool::Ext4, "snap", "moment")
+    CopyPause::new(&node, Pool::Ext4, "snap", "moment")
         .during(|| origin.snapshot("moment"), stop)
         .refused(Code::Unavailable, &[]);
     assert!(node.stop_agent().success());
@@ -219,10 +224,10 @@ fn an_agent_that_is_stopped_during_a_copy_thaws_the_source() {
 
 for_each_pool!(a_snapshot_deleted_during_its_restore_still_gives_a_whole_volume);
 fn a_snapshot_deleted_during_its_restore_still_gives_a_whole_volume(pool: Pool) {
-    let node = node_on(pool);
-    let snapshot = lone_snapshot(&node);
+    let node = node_with_pool(pool);
+    let snapshot = orphaned_snapshot(&node);
     let delete = || node.local().delete_snapshot(&snapshot).unwrap();
-    let copy = Pause::new(&node, pool, "pool", "copy")
+    let copy = CopyPause::new(&node, pool, "pool", "copy")
         .during(|| restore(node.local(), &snapshot), delete)
         .unwrap();
     assert_eq!(node.pool_entries(), [copy.id.as_str()]);
@@ -233,7 +238,7 @@ fn a_snapshot_deleted_during_its_restore_still_gives_a_whole_volume(pool: Pool) 
 #[test]
 fn someone_elses_freeze_is_not_thawed_for_a_snapshot_but_is_for_an_unstage() {
     let node = Node::start();
-    let origin = holding(&node, Access::EXT4, b"frozen by a backup tool");
+    let origin = volume_with_data(&node, Access::EXT4, b"frozen by a backup tool");
     assert!(!kernel::is_frozen(&origin.staging));
     run("fsfreeze --freeze", &origin.staging);
 

@@ -19,7 +19,7 @@ fn node_that_cannot_grow_ext_online() -> Node {
     Node::builder().without_capability("sys_resource").start()
 }
 
-fn live(node: &Node, volume: &Volume, grow_device: impl FnOnce(u64)) {
+fn run_life_cycle(node: &Node, volume: &Volume, grow_device: impl FnOnce(u64)) {
     let (small, large) = (volume.access.small_size(), 2 * volume.access.small_size());
     let written = data::noise(1, 2 * MIB);
     let bring_up = || {
@@ -35,12 +35,12 @@ fn live(node: &Node, volume: &Volume, grow_device: impl FnOnce(u64)) {
     bring_up();
     volume.write(&written);
     check_stats(node, volume, written.len() as u64);
-    assert!(volume.size_seen() <= small);
+    assert!(volume.size_in_pod() <= small);
 
     grow_device(large);
     if matches!(volume.access, Access::XFS | Access::Block) {
         assert_eq!(twice(node, || volume.expand(large)), large);
-        assert!(volume.size_seen() > small);
+        assert!(volume.size_in_pod() > small);
     } else {
         let refuse = || volume.expand(large).refused(Code::FailedPrecondition, &["SYS_RESOURCE"]);
         refuse();
@@ -50,7 +50,7 @@ fn live(node: &Node, volume: &Volume, grow_device: impl FnOnce(u64)) {
 
     bring_up();
     volume.assert_holds(&written);
-    assert!(volume.size_seen() > small);
+    assert!(volume.size_in_pod() > small);
     assert_eq!(node.assert_unchanged_by(|| volume.expand(large)).unwrap(), large);
     tear_down();
     assert_eq!(node.tools.count("mkfs"), usize::from(volume.access != Access::Block));
@@ -62,7 +62,7 @@ fn check_stats(node: &Node, volume: &Volume, written: u64) {
     assert!(!stats.volume_condition.as_ref().unwrap().abnormal, "{stats:?}");
     let usage = |unit| stats.usage.iter().find(|usage| usage.unit() == unit);
     let bytes = usage(Unit::Bytes).unwrap();
-    assert_eq!(bytes.total as u64, volume.size_seen());
+    assert_eq!(bytes.total as u64, volume.size_in_pod());
     if let Access::Filesystem(name) = volume.access {
         assert_eq!(kernel::mount_at(&volume.target).filesystem, name);
         assert!(bytes.used as u64 >= written && bytes.used + bytes.available <= bytes.total);
@@ -80,7 +80,7 @@ fn a_pool_volume_lives_its_whole_life_with_every_call_made_twice(access: Access)
     assert_eq!(created.capacity_bytes as u64, access.small_size());
     let volume = node.local().volume(&created.volume_id, access);
 
-    live(&node, &volume, |size| {
+    run_life_cycle(&node, &volume, |size| {
         let grown = twice(&node, || volume.controller_expand(size));
         assert_eq!(grown.capacity_bytes as u64, size);
         assert_eq!(grown.node_expansion_required, access != Access::Block);
@@ -93,7 +93,7 @@ for_each_access!(a_linked_disk_lives_its_whole_life_with_every_call_made_twice);
 fn a_linked_disk_lives_its_whole_life_with_every_call_made_twice(access: Access) {
     let node = node_that_cannot_grow_ext_online();
     let disk = node.disk("data", access.small_size());
-    live(&node, &node.disks().volume("data", access), |size| disk.grow(size));
+    run_life_cycle(&node, &node.disks().volume("data", access), |size| disk.grow(size));
     node.assert_clean();
 }
 

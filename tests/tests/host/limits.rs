@@ -13,7 +13,7 @@ use rustix::mount::mount_bind;
 
 use crate::boundary::{as_uid, stage, stage_request, unpublish};
 
-const MOST_CALLS: usize = 1024;
+const MAX_CALLS: usize = 1024;
 
 fn list(node: &Node, uid: u32) -> Result<api::ListDevicesResponse, Status> {
     as_uid(uid, || node.api.agent(api::ListDevicesRequest {}, AgentClient::list_devices))
@@ -23,7 +23,7 @@ fn list(node: &Node, uid: u32) -> Result<api::ListDevicesResponse, Status> {
 fn start_a_long_stage(node: &Node, id: &str) {
     let request = stage_request(id, &node.kubelet_dir.join("pods").join(id), &[]);
     wait_until("the stage to start", || {
-        stage(&node.api.within(Duration::from_millis(100)), request.clone()).unwrap_err();
+        stage(&node.api.with_deadline(Duration::from_millis(100)), request.clone()).unwrap_err();
         node.status().operations.iter().any(|operation| operation.id == id)
     });
 }
@@ -55,11 +55,11 @@ fn calls_under_way_are_limited_and_work_that_outlives_its_call_counts() {
         let mut watches = Vec::new();
         let refusal = loop {
             match client.watch_devices(api::WatchDevicesRequest {}).await {
-                Ok(watch) if watches.len() < MOST_CALLS => watches.push(watch),
+                Ok(watch) if watches.len() < MAX_CALLS => watches.push(watch),
                 other => break other,
             }
         };
-        assert_eq!(watches.len(), MOST_CALLS - 1);
+        assert_eq!(watches.len(), MAX_CALLS - 1);
         refusal
     };
     as_uid(SHIM_UID, || node.api.agent((), fill)).refused(Code::Unavailable, &["1024 calls"]);
@@ -75,7 +75,7 @@ fn calls_that_wait_for_disks_are_limited_and_leave_root_served() {
     let ((refused, refusal), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     let fill = async move |client: &mut AgentClient, _| {
         let mut calls = tokio::task::JoinSet::new();
-        for index in 0..=MOST_CALLS {
+        for index in 0..=MAX_CALLS {
             let request = stage_request(&format!("absent-{index}"), &place, &[]);
             let mut client = client.clone();
             calls.spawn(async move { client.stage_volume(request).await });

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use blockagent_tests::process::{Daemon, Output, SYSTEM_PATH, built, command};
+use blockagent_tests::process::{Daemon, Output, SYSTEM_PATH, built_program, command};
 use blockagent_tests::*;
 use serde_json::Value;
 
@@ -24,7 +24,7 @@ fn read(path: &str) -> String {
 /// The installed program, or else the one that `make test-host` unpacked.
 fn program(name: &str) -> Command {
     let installed = SYSTEM_PATH.split(':').any(|dir| Path::new(dir).join(name).is_file());
-    if installed { command(name) } else { command(built(name)) }
+    if installed { command(name) } else { command(built_program(name)) }
 }
 
 /// Gives the node a series of every metric but those of EBS. Returns a volume that a pod uses.

@@ -110,7 +110,7 @@ fn on_a_kernel_without_diskseq_a_disk_that_takes_over_a_number_is_not_the_volume
         try_run(&format!("losetup {}", device.display()), &other).status.success()
             || kernel::attribute(&device, "loop/backing_file").is_some()
     });
-    assert!(volume.within(Duration::from_secs(1)).publish().is_err());
+    assert!(volume.with_deadline(Duration::from_secs(1)).publish().is_err());
     assert_eq!(node.mounts(), []);
 }
 

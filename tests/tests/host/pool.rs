@@ -5,7 +5,7 @@ use std::fs;
 use blockagent_tests::csi::controller_client::ControllerClient;
 use blockagent_tests::*;
 
-use crate::snapshots::{holding, node_on, restored};
+use crate::snapshots::{node_with_pool, restored, volume_with_data};
 
 pub fn pool_status(node: &Node) -> api::GetPoolStatusResponse {
     node.api.agent(api::GetPoolStatusRequest {}, AgentClient::get_pool_status).unwrap()
@@ -85,7 +85,7 @@ fn concurrent_creates_never_pass_the_limit_together() {
 #[test]
 fn a_snapshot_counts_against_the_pool_and_never_takes_the_reserve() {
     let node = Node::builder().pool(Pool::Ext4, 128 * MIB).set("pool.reserve", "50M").start();
-    let origin = holding(&node, Access::Block, &data::noise(1, 24 * MIB));
+    let origin = volume_with_data(&node, Access::Block, &data::noise(1, 24 * MIB));
     origin.snapshot("first").unwrap();
     assert!((56 * MIB..57 * MIB).contains(&pool_status(&node).provisioned_bytes));
     origin.snapshot("second").refused(Code::ResourceExhausted, &["reserve"]);
@@ -131,7 +131,7 @@ fn volumes_are_listed_by_page() {
 
 for_each_pool!(a_preallocated_volume_stays_allocated_through_mkfs_fstrim_and_growth);
 fn a_preallocated_volume_stays_allocated_through_mkfs_fstrim_and_growth(pool: Pool) {
-    let node = node_on(pool);
+    let node = node_with_pool(pool);
     for access in [Access::EXT4, Access::XFS] {
         let size = access.small_size();
         let volume = node.local().create_from(Source::Preallocated, "data", size, access).unwrap();
@@ -149,7 +149,7 @@ fn a_preallocated_volume_stays_allocated_through_mkfs_fstrim_and_growth(pool: Po
     }
 
     // The next volume may get the same loop number, and must still be able to give space back.
-    let sparse = holding(&node, Access::Block, &data::noise(1, 8 * MIB));
+    let sparse = volume_with_data(&node, Access::Block, &data::noise(1, 8 * MIB));
     run("blkdiscard", &sparse.target);
     assert!(data::allocated(&node.image(&sparse.id)) < MIB);
 }
@@ -167,7 +167,7 @@ fn the_sector_size_is_fixed_at_creation_and_inherited_and_the_io_mode_is_shown(c
         assert_eq!(shown.staging.unwrap().direct_io, read("loop/dio") == 1);
         (read("queue/logical_block_size"), read("loop/dio") == 1)
     };
-    let origin = holding(&node, Access::XFS, b"data");
+    let origin = volume_with_data(&node, Access::XFS, b"data");
     let (sector_size, direct_io) = attached_as(&origin);
     assert!(direct_io);
 
@@ -182,7 +182,7 @@ fn the_sector_size_is_fixed_at_creation_and_inherited_and_the_io_mode_is_shown(c
 
 for_each_pool!(a_missing_image_or_a_corrupt_record_fails_that_volume_alone);
 fn a_missing_image_or_a_corrupt_record_fails_that_volume_alone(pool: Pool) {
-    let node = node_on(pool);
+    let node = node_with_pool(pool);
     let create = |name| node.local().create(name, 32 * MIB, Access::EXT4);
     let [lost, corrupt, sound] = ["lost", "corrupt", "sound"].map(|name| create(name).unwrap());
     let record = node.image(&corrupt.id).with_file_name("record.json");
@@ -209,7 +209,7 @@ fn a_missing_image_or_a_corrupt_record_fails_that_volume_alone(pool: Pool) {
 for_each_pool!(a_pool_with_no_byte_free_can_still_be_read_and_emptied);
 fn a_pool_with_no_byte_free_can_still_be_read_and_emptied(pool: Pool) {
     let node = Node::builder().pool(pool, 320 * MIB).start();
-    let volume = holding(&node, Access::Block, &data::noise(1, 8 * MIB));
+    let volume = volume_with_data(&node, Access::Block, &data::noise(1, 8 * MIB));
     let snapshot = volume.snapshot("moment").unwrap();
     volume.tear_down();
     node.fill_pool(0);

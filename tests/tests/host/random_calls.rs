@@ -15,7 +15,7 @@ use blockagent_tests::*;
 use crate::model::Pod::{Reader, Writer};
 use crate::model::{Backing, Life, Mishap, Model, Step, Subject};
 
-const MOST_GROWTHS: u64 = 3;
+const MAX_GROWTHS: u64 = 3;
 const STEPS_IN_A_ROUND: u64 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,7 +111,7 @@ impl Client<'_> {
         let (step, moment) = (self.choose_step(), self.dice.moment());
         self.subject.prepare(step);
         let (subject, agent) = (&self.subject, self.agent);
-        let persist = || retry(|| subject.call(step, PATIENCE));
+        let persist = || retry(|| subject.call(step, WAIT_TIMEOUT));
         let manner = self.dice.pick(&[Plain, Duplicated, Hurried, Abandoned, Killed, Raced, Raced]);
         let undoing = match step {
             Step::Stage if !subject.model.published.contains(&true) => Some(Step::Unstage),
@@ -127,7 +127,7 @@ impl Client<'_> {
             }
             (Abandoned, Some(undoing)) => {
                 drop(subject.call(step, moment));
-                retry(|| subject.call(undoing, PATIENCE)).unwrap();
+                retry(|| subject.call(undoing, WAIT_TIMEOUT)).unwrap();
                 let models = [&[undoing][..], &[step, undoing]].map(|it| subject.model.after(it));
                 self.subject.adopt_one_of(&models);
                 return manner;
@@ -164,7 +164,7 @@ impl Client<'_> {
         };
         self.subject.prepare(second);
         let (subject, _alive) = (&self.subject, self.agent.read().unwrap());
-        let call = |step| move || retry(|| subject.call(step, PATIENCE));
+        let call = |step| move || retry(|| subject.call(step, WAIT_TIMEOUT));
         let results = together(call(first), delay / 8, call(second));
         let codes = (Subject::code(&results.0), Subject::code(&results.1));
         let (mut forwards, mut backwards) = (subject.model, subject.model);
@@ -183,7 +183,7 @@ impl Client<'_> {
         use Step::*;
         let (model, dice) = (self.subject.model, &mut self.dice);
         let (growths, write) =
-            (MOST_GROWTHS.min(model.contents.growths + 1), Write(1 + dice.below(1 << 40)));
+            (MAX_GROWTHS.min(model.contents.growths + 1), Write(1 + dice.below(1 << 40)));
         // Half of the steps lead towards a volume with data, where there is most to lose.
         let onwards = match model.life {
             Life::Absent => [Create; 3],

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use blockagent_tests::*;
 
-use crate::snapshots::holding;
+use crate::snapshots::volume_with_data;
 
 cases!(a_newer_or_corrupt_record_is_refused_by_name_and_never_overwritten:
     newer = (r#"{"version": 2, "shape": "new"}"#, "format version 2"),
@@ -13,7 +13,7 @@ cases!(a_newer_or_corrupt_record_is_refused_by_name_and_never_overwritten:
     empty = ("", "corrupt"));
 fn a_newer_or_corrupt_record_is_refused_by_name_and_never_overwritten((text, fault): (&str, &str)) {
     let node = Node::start();
-    let pooled = holding(&node, Access::EXT4, b"data");
+    let pooled = volume_with_data(&node, Access::EXT4, b"data");
     pooled.tear_down();
     let snapshot = pooled.snapshot("moment").unwrap().snapshot_id;
     let _disks = ["marked", "staged"].map(|id| node.disk(id, 32 * MIB));

@@ -4,7 +4,7 @@ use std::fs;
 
 use blockagent_tests::*;
 
-use crate::snapshots::holding;
+use crate::snapshots::volume_with_data;
 
 #[track_caller]
 fn assert_both_refused(node: &Node, id: &str) {
@@ -20,7 +20,7 @@ fn a_volume_in_use_is_neither_wiped_nor_forgotten(access: Access) {
     let on_disk = node.disks().volume("disk", access);
     on_disk.bring_up();
     on_disk.write(b"data");
-    let volumes = [holding(&node, access, b"data"), on_disk];
+    let volumes = [volume_with_data(&node, access, b"data"), on_disk];
     volumes.iter().for_each(|volume| assert_both_refused(&node, &volume.id));
 
     // As if another driver had mounted them.
@@ -53,7 +53,7 @@ fn a_disk_is_not_wiped_while_the_host_or_another_id_uses_it() {
 #[test]
 fn wiping_a_pool_volume_shows_what_was_there_and_spares_its_snapshot() {
     let node = Node::start();
-    let volume = holding(&node, Access::EXT4, b"data");
+    let volume = volume_with_data(&node, Access::EXT4, b"data");
     volume.tear_down();
     let snapshot = volume.snapshot("moment").unwrap();
     let (image, findings) = (node.image(&volume.id), ["ext4", "has been used"]);

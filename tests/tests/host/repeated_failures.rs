@@ -4,8 +4,8 @@ use std::fs;
 
 use blockagent_tests::*;
 
-use crate::interrupted_copies::{Pause, assert_write_passes};
-use crate::snapshots::holding;
+use crate::interrupted_copies::{CopyPause, assert_write_passes};
+use crate::snapshots::volume_with_data;
 
 /// How often `call` makes the agent freeze a filesystem.
 fn freezes(node: &Node, call: impl FnOnce()) -> usize {
@@ -17,7 +17,7 @@ fn freezes(node: &Node, call: impl FnOnce()) -> usize {
 #[test]
 fn a_copy_that_cannot_fit_in_the_freeze_is_refused_without_one() {
     let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 0.001).start();
-    let origin = holding(&node, Access::XFS, &data::noise(1, MIB).repeat(128));
+    let origin = volume_with_data(&node, Access::XFS, &data::noise(1, MIB).repeat(128));
     let refused = || {
         let words = ["would take about", "not begun", "freeze_seconds"];
         origin.snapshot("moment").refused(Code::FailedPrecondition, &words);
@@ -37,8 +37,8 @@ fn a_copy_that_outlasted_its_freeze_gets_another_only_once_it_is_more_likely_to_
     raise_limit: bool,
 ) {
     let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 5).start();
-    let origin = holding(&node, Access::EXT4, &data::noise(1, 16 * MIB));
-    Pause::at(&node, ("pwrite64", 1), "snap", "moment")
+    let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
+    CopyPause::at(&node, ("pwrite64", 1), "snap", "moment")
         .during(|| origin.snapshot("moment"), || assert_write_passes(&origin))
         .refused(Code::FailedPrecondition, &["outlasted"]);
 

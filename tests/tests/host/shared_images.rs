@@ -7,13 +7,13 @@ use std::thread;
 use blockagent_tests::*;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
-use crate::interrupted_copies::Pause;
-use crate::snapshots::{holding, node_on};
+use crate::interrupted_copies::CopyPause;
+use crate::snapshots::{node_with_pool, volume_with_data};
 
 for_each_pool!(no_operation_uses_an_image_that_another_process_has_open_for_writing);
 fn no_operation_uses_an_image_that_another_process_has_open_for_writing(pool: Pool) {
-    let node = node_on(pool);
-    let volume = holding(&node, Access::EXT4, b"data");
+    let node = node_with_pool(pool);
+    let volume = volume_with_data(&node, Access::EXT4, b"data");
     volume.tear_down();
     let snapshot = volume.snapshot("moment").unwrap().snapshot_id;
     let copy = |source| node.local().create_from(source, "copy", 0, Access::EXT4);
@@ -48,8 +48,8 @@ cases!(a_staged_volume_whose_image_someone_writes_to_is_only_torn_down:
 fn a_staged_volume_whose_image_someone_writes_to_is_only_torn_down(
     (access, restart): (Access, bool),
 ) {
-    let node = node_on(Pool::Xfs);
-    let volume = holding(&node, access, b"data");
+    let node = node_with_pool(Pool::Xfs);
+    let volume = volume_with_data(&node, access, b"data");
     if restart {
         node.restart_agent();
     }
@@ -69,7 +69,7 @@ fn a_staged_volume_whose_image_someone_writes_to_is_only_torn_down(
 
 /// A pool volume at rest, whose filesystem records errors.
 fn with_errors(node: &Node) -> Volume {
-    let volume = holding(node, Access::EXT4, b"data");
+    let volume = volume_with_data(node, Access::EXT4, b"data");
     volume.tear_down();
     let by_hand = Disk::attach(&node.image(&volume.id), "");
     by_hand.write_file("ext4", "orphan", b"more");
@@ -104,7 +104,8 @@ cases!(a_repair_that_begins_during_our_own_check_keeps_the_volume_from_being_mou
     of_recorded_errors = false, before_a_growth = true);
 fn a_repair_that_begins_during_our_own_check_keeps_the_volume_from_being_mounted(grows: bool) {
     let node = Node::builder().without_capability("sys_resource").start();
-    let volume = if grows { holding(&node, Access::EXT4, b"data") } else { with_errors(&node) };
+    let volume =
+        if grows { volume_with_data(&node, Access::EXT4, b"data") } else { with_errors(&node) };
     if grows {
         volume.tear_down();
         volume.controller_expand(GIB).unwrap();
@@ -124,11 +125,11 @@ fn a_repair_that_begins_during_our_own_check_keeps_the_volume_from_being_mounted
 
 #[test]
 fn an_image_that_someone_writes_to_during_its_copy_never_gives_a_torn_snapshot() {
-    let node = node_on(Pool::Ext4);
-    let volume = holding(&node, Access::Block, &data::noise(1, 24 * MIB));
+    let node = node_with_pool(Pool::Ext4);
+    let volume = volume_with_data(&node, Access::Block, &data::noise(1, 24 * MIB));
     volume.tear_down();
     let write = || data::write_at(&node.image(&volume.id), 0, &data::noise(2, 24 * MIB));
-    Pause::new(&node, Pool::Ext4, "snap", "moment")
+    CopyPause::new(&node, Pool::Ext4, "snap", "moment")
         .during(|| volume.snapshot("moment"), write)
         .refused(Code::FailedPrecondition, &["written to"]);
     assert_eq!(node.pool_entries(), [volume.id.as_str()]);
@@ -161,7 +162,7 @@ fn a_volume_that_was_unmounted_by_hand_and_mounted_on_the_host_is_refused(
 #[test]
 fn a_pods_mounts_are_not_taken_for_the_hosts_even_where_they_show_at_a_second_path() {
     let node = Node::start();
-    let volume = holding(&node, Access::EXT4, b"data");
+    let volume = volume_with_data(&node, Access::EXT4, b"data");
     let beneath_root = volume.target.strip_prefix(&node.kubelet_dir).unwrap();
     mount_bind(&volume.target, node.scratch.dir(&format!("mirror/{}", beneath_root.display())))
         .unwrap();
@@ -186,7 +187,7 @@ cases!(a_delete_never_reaches_beyond_the_volumes_own_files:
     mounted_image = "bind", copy_beside_it = "copy");
 fn a_delete_never_reaches_beyond_the_volumes_own_files(how: &str) {
     let node = Node::start();
-    let volume = holding(&node, Access::Block, b"data");
+    let volume = volume_with_data(&node, Access::Block, b"data");
     volume.tear_down();
     let (image, mut kept) =
         (node.image(&volume.id), node.scratch.dir("storage/elsewhere").join("image"));

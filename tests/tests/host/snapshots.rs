@@ -6,11 +6,11 @@ use std::os::unix::fs::FileExt;
 use blockagent_tests::csi::controller_client::ControllerClient;
 use blockagent_tests::*;
 
-pub fn node_on(pool: Pool) -> Node {
+pub fn node_with_pool(pool: Pool) -> Node {
     Node::builder().pool(pool, 2 * GIB).start()
 }
 
-pub fn holding(node: &Node, access: Access, bytes: &[u8]) -> Volume {
+pub fn volume_with_data(node: &Node, access: Access, bytes: &[u8]) -> Volume {
     let volume = node.local().create("origin", access.small_size(), access).unwrap();
     volume.bring_up();
     volume.write(bytes);
@@ -28,9 +28,9 @@ pub fn restored(node: &Node, snapshot: &csi::Snapshot, access: Access) -> Volume
 
 for_each_pool!(a_snapshot_keeps_its_moment_and_outlives_its_source);
 fn a_snapshot_keeps_its_moment_and_outlives_its_source(pool: Pool) {
-    let node = node_on(pool);
+    let node = node_with_pool(pool);
     for access in [Access::EXT4, Access::EXT3, Access::XFS, Access::Block] {
-        let origin = holding(&node, access, b"before");
+        let origin = volume_with_data(&node, access, b"before");
         let snapshot = origin.snapshot("moment").unwrap();
         assert!(snapshot.ready_to_use);
         assert_eq!(snapshot.size_bytes as u64, access.small_size());
@@ -53,8 +53,8 @@ fn a_snapshot_keeps_its_moment_and_outlives_its_source(pool: Pool) {
 for_each_pool!(a_snapshot_of_a_mounted_filesystem_has_its_unsynced_writes);
 fn a_snapshot_of_a_mounted_filesystem_has_its_unsynced_writes(pool: Pool) {
     for access in [Access::EXT4, Access::XFS] {
-        let node = node_on(pool);
-        let (origin, unsynced) = (holding(&node, access, b""), data::noise(1, MIB));
+        let node = node_with_pool(pool);
+        let (origin, unsynced) = (volume_with_data(&node, access, b""), data::noise(1, MIB));
         fs::write(origin.target.join("unsynced"), &unsynced).unwrap();
         let snapshot = origin.snapshot("moment").unwrap();
         assert!(!kernel::is_frozen(&origin.staging));
@@ -65,8 +65,8 @@ fn a_snapshot_of_a_mounted_filesystem_has_its_unsynced_writes(pool: Pool) {
 
 for_each_pool!(a_snapshot_or_clone_of_a_raw_volume_that_is_held_open_has_its_buffered_writes);
 fn a_snapshot_or_clone_of_a_raw_volume_that_is_held_open_has_its_buffered_writes(pool: Pool) {
-    let node = node_on(pool);
-    let origin = holding(&node, Access::Block, b"");
+    let node = node_with_pool(pool);
+    let origin = volume_with_data(&node, Access::Block, b"");
     let held = File::options().write(true).open(&origin.target).unwrap();
 
     held.write_all_at(b"buffered once", 0).unwrap();
@@ -82,8 +82,8 @@ fn a_snapshot_or_clone_of_a_raw_volume_that_is_held_open_has_its_buffered_writes
 
 for_each_pool!(an_xfs_clone_is_mounted_beside_its_origin_each_with_its_own_data);
 fn an_xfs_clone_is_mounted_beside_its_origin_each_with_its_own_data(pool: Pool) {
-    let node = node_on(pool);
-    let origin = holding(&node, Access::XFS, b"shared");
+    let node = node_with_pool(pool);
+    let origin = volume_with_data(&node, Access::XFS, b"shared");
     let clone = node.local().create_from(Source::Volume(&origin.id), "clone", 0, Access::XFS);
     let clone = clone.unwrap();
     clone.bring_up();
@@ -101,13 +101,13 @@ fn an_xfs_clone_is_mounted_beside_its_origin_each_with_its_own_data(pool: Pool) 
 for_each_pool!(a_restore_into_a_larger_volume_has_the_new_size);
 fn a_restore_into_a_larger_volume_has_the_new_size(pool: Pool) {
     for access in [Access::EXT4, Access::XFS, Access::Block] {
-        let node = node_on(pool);
-        let snapshot = holding(&node, access, b"small").snapshot("moment").unwrap();
+        let node = node_with_pool(pool);
+        let snapshot = volume_with_data(&node, access, b"small").snapshot("moment").unwrap();
         let source = Source::Snapshot(&snapshot.snapshot_id);
         let larger = node.local().create_from(source, "larger", GIB, access).unwrap();
         larger.bring_up();
         larger.assert_holds(b"small");
-        assert!(larger.size_seen() > GIB * 8 / 10, "{access:?}: {}", larger.size_seen());
+        assert!(larger.size_in_pod() > GIB * 8 / 10, "{access:?}: {}", larger.size_in_pod());
     }
 }
 

@@ -5,7 +5,7 @@ use std::fs;
 use blockagent_tests::{Access, GIB, Output, Source, assert_mentions};
 use serde_json::json;
 
-use crate::lab::{self, Driver, shipped};
+use crate::lab::{self, Driver, manifest_path};
 
 #[test]
 fn the_api_server_accepts_every_manifest_whose_types_it_has() {
@@ -17,7 +17,7 @@ fn the_api_server_accepts_every_manifest_whose_types_it_has() {
     };
     let mut unknown = Vec::new();
     // The base is checked as a part of both drivers.
-    for dir in paths(shipped("")).filter(|dir| !dir.ends_with("base")) {
+    for dir in paths(manifest_path("")).filter(|dir| !dir.ends_with("base")) {
         if dir.join("kustomization.yaml").exists() {
             assert_mentions(&apply("-k", dir).success(), &["daemonset.apps/"]);
             continue;
@@ -42,7 +42,8 @@ fn only_the_socket_folders_keep_the_pods_from_the_restricted_standard() {
     kubectl.run("label namespace strict pod-security.kubernetes.io/enforce=restricted");
     kubectl.watch("serviceaccount --namespace=strict", "default", |_| true);
 
-    let objects = Driver::BOTH.map(|driver| kubectl.read(&shipped(driver.backend()))).concat();
+    let objects =
+        Driver::BOTH.map(|driver| kubectl.read(&manifest_path(driver.backend()))).concat();
     let specs = objects.iter().filter_map(|object| object.pointer("/spec/template/spec"));
     let mut folders = Vec::new();
     for mut spec in specs.cloned() {
@@ -55,7 +56,7 @@ fn only_the_socket_folders_keep_the_pods_from_the_restricted_standard() {
         }
         let pod =
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": spec});
-        kubectl.feed("create --dry-run=server --namespace=strict", &[pod]).success();
+        kubectl.run_with_input("create --dry-run=server --namespace=strict", &[pod]).success();
     }
     folders.sort();
     folders.dedup();
@@ -68,7 +69,7 @@ fn only_the_socket_folders_keep_the_pods_from_the_restricted_standard() {
 fn the_examples_write_grow_and_restore() {
     let cluster = lab::shared();
     let start = |file: &str, access, source| {
-        let objects = cluster.kubectl.read(&shipped(&format!("examples/{file}")));
+        let objects = cluster.kubectl.read(&manifest_path(&format!("examples/{file}")));
         let claim = cluster.provision(&objects[0], Driver::Local, access, source);
         let pod = claim.start(objects[1].clone());
         (claim, pod)
@@ -80,8 +81,8 @@ fn the_examples_write_grow_and_restore() {
     let csi = cluster.local_csi();
     let snapshot = csi.volume(&notes.id, Access::EXT4).snapshot("notes").unwrap().snapshot_id;
     let (restored, restored_pod) = start("restore.yaml", Access::EXT4, Source::Snapshot(&snapshot));
-    let resize = cluster.kubectl.read(&shipped("examples/resize.yaml"));
-    cluster.kubectl.feed("apply", &resize).success();
+    let resize = cluster.kubectl.read(&manifest_path("examples/resize.yaml"));
+    cluster.kubectl.run_with_input("apply", &resize).success();
     notes.hand_resize_to_kubelet();
 
     assert!(raw_pod.finish().lines().any(|line| line == "hello"));

@@ -33,12 +33,12 @@ fn config_digest(guest: &Guest) -> String {
 }
 
 /// A published volume, and the digest of the 2 MiB that lie beyond what its writer touches.
-struct Filled<'a> {
+struct FilledVolume<'a> {
     volume: GuestVolume<'a>,
     digest: String,
 }
 
-impl<'a> Filled<'a> {
+impl<'a> FilledVolume<'a> {
     fn new(guest: &Guest, volume: GuestVolume<'a>) -> Self {
         volume.bring_up();
         volume.write(&volume.id);
@@ -65,7 +65,7 @@ fn digest(guest: &Guest, volume: &GuestVolume) -> String {
 #[track_caller]
 fn assert_healthy(volume: &GuestVolume) {
     let stats = volume.stats().unwrap();
-    assert_eq!(stats.usage[0].total as u64, volume.size_seen(), "{}", volume.id);
+    assert_eq!(stats.usage[0].total as u64, volume.size_in_pod(), "{}", volume.id);
     assert_eq!(volume.inspect().problems, [], "{}", volume.id);
 }
 
@@ -83,7 +83,7 @@ fn volumes_of_the_released_package_outlast_an_upgrade_under_writers_and_keep_wor
         create(Source::Preallocated, "preallocated", Access::EXT4),
         disk,
     ]
-    .map(|volume| Filled::new(&guest, volume));
+    .map(|volume| FilledVolume::new(&guest, volume));
     let [ext4, xfs, _, preallocated, _] = &all;
     let volumes = all.each_ref().map(|it| &it.volume);
     let [in_pool @ .., _] = volumes;
@@ -97,7 +97,7 @@ fn volumes_of_the_released_package_outlast_an_upgrade_under_writers_and_keep_wor
         assert_mentions(&mounted, &[volume.target.to_str().unwrap()]);
     }
     let mut assert_undisturbed = || {
-        writers.iter_mut().for_each(|writer| writer.expect_anew("wrote"));
+        writers.iter_mut().for_each(|writer| writer.expect_next("wrote"));
         assert_eq!(mounts(), mounted);
     };
 
@@ -125,7 +125,7 @@ fn volumes_of_the_released_package_outlast_an_upgrade_under_writers_and_keep_wor
     }
     for volume in volumes {
         assert_eq!(volume.expand(grown(volume)).unwrap(), grown(volume));
-        assert!(volume.size_seen() > volume.access.small_size(), "{}", volume.id);
+        assert!(volume.size_in_pod() > volume.access.small_size(), "{}", volume.id);
     }
     let new_snapshot = xfs.volume.snapshot("new").unwrap().snapshot_id;
     for (origin, snapshot) in [(ext4, &old_snapshot), (xfs, &new_snapshot)] {
@@ -148,10 +148,10 @@ fn volumes_of_the_released_package_outlast_an_upgrade_under_writers_and_keep_wor
     guest.attach(&ebs);
     let pool = guest.csi("local");
     guest.csi("ebs");
-    for filled @ Filled { volume, .. } in &all {
+    for filled @ FilledVolume { volume, .. } in &all {
         volume.bring_up();
         filled.assert_is_in(&guest, volume);
-        assert!(volume.size_seen() > volume.access.small_size(), "{}", volume.id);
+        assert!(volume.size_in_pod() > volume.access.small_size(), "{}", volume.id);
         assert_healthy(volume);
         volume.tear_down();
     }

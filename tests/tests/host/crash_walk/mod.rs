@@ -90,7 +90,7 @@ impl Walk {
     fn survey(&self) -> Vec<(String, usize)> {
         let mut subject = self.scenario.set_up(&self.node, "undisturbed");
         fs::write(&self.log, "").unwrap();
-        let result = subject.call(self.scenario.step, PATIENCE);
+        let result = subject.call(self.scenario.step, WAIT_TIMEOUT);
         let log = fs::read_to_string(&self.log).unwrap();
         subject.settle(self.scenario.step, &result);
         subject.finish();
@@ -116,7 +116,7 @@ impl Walk {
         let (node, step) = (&self.node, self.scenario.step);
         let mut subject = self.scenario.set_up(node, &format!("case-{}", self.kills.len()));
         self.light_fuse(point, nth);
-        let result = subject.call(step, PATIENCE);
+        let result = subject.call(step, WAIT_TIMEOUT);
         assert!(
             matches!(Subject::code(&result), Code::Unavailable | Code::Cancelled),
             "{result:?}"
@@ -138,7 +138,7 @@ impl Walk {
             Recovery::Repeat => subject.take(step),
             Recovery::TearDown => {
                 for step in Subject::TEAR_DOWN {
-                    retry(|| subject.call(step, PATIENCE)).unwrap();
+                    retry(|| subject.call(step, WAIT_TIMEOUT)).unwrap();
                 }
                 node.assert_released();
                 let undone_or_done = [subject.model, subject.model.after(&[step])];

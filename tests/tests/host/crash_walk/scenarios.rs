@@ -91,7 +91,7 @@ impl Scenario {
         for &step in &self.before {
             if subject.model.covers(step) {
                 subject.prepare(step);
-                let result = retry(|| subject.call(step, PATIENCE));
+                let result = retry(|| subject.call(step, WAIT_TIMEOUT));
                 assert_eq!(Subject::code(&result), subject.model.apply(step), "{result:?}");
             }
         }
@@ -100,7 +100,7 @@ impl Scenario {
             Mishap::MkfsIsKilled => {
                 let tool = if self.access == Access::XFS { "mkfs.xfs" } else { "mkfs.ext4" };
                 node.tools.kill_at_write(tool, 8);
-                subject.call(Step::Stage, PATIENCE).refused(Code::Unavailable, &["killed"]);
+                subject.call(Step::Stage, WAIT_TIMEOUT).refused(Code::Unavailable, &["killed"]);
                 node.tools.restore(tool);
             }
             Mishap::ErrorsAreRecorded => subject.disk.as_ref().unwrap().record_ext_errors(),

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use blockagent_tests::*;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
-use super::{MOST_CALLS, list};
+use super::{MAX_CALLS, list};
 use crate::boundary::{OTHER_UID, as_uid};
 use crate::http2::Connection;
 use crate::shim::relay::{HTTP, http_address};
@@ -107,7 +107,7 @@ fn half_sent_headers_of_a_uid_that_may_not_call_do_not_count_as_calls() {
 fn half_sent_requests_do_not_use_up_the_limit_of_calls() {
     let node = Node::start();
     let mut stalled = Connection::open(&node.api.path);
-    (0..MOST_CALLS).for_each(|_| stalled.begin_request(POOL_STATUS));
+    (0..MAX_CALLS).for_each(|_| stalled.begin_request(POOL_STATUS));
     stalled.ping();
     node.blockctl(&["volumes"]).success();
     stalled.socket.read_to_end(&mut Vec::new()).expect("the agent should close it");
@@ -149,7 +149,7 @@ fn a_connection_over_the_limit_is_closed_at_once() {
     };
     let mut watches: Vec<_> = as_uid(SHIM_UID, || (0..128).map(watch).collect());
     let mut over = as_uid(SHIM_UID, || UnixStream::connect(&node.api.path).unwrap());
-    over.set_read_timeout(Some(PATIENCE)).unwrap();
+    over.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     assert_eq!(over.read(&mut [0]).unwrap(), 0);
     list(&node, 0).unwrap();
     watches.iter_mut().for_each(Connection::ping);

@@ -91,7 +91,7 @@ impl Subject<'_> {
     /// For when nothing can be seen of the volume, so only the answers are checked.
     fn tear_down(&mut self) {
         for step in Self::TEAR_DOWN {
-            let result = retry(|| self.call(step, PATIENCE));
+            let result = retry(|| self.call(step, WAIT_TIMEOUT));
             assert_eq!(Self::code(&result), self.model.apply(step), "{step:?}: {result:?}");
         }
     }
@@ -101,7 +101,9 @@ impl Subject<'_> {
         let growth = Grow(self.model.contents.growths + 1);
         let refuse = |subject: &Self, steps: &[Step]| {
             for &step in steps {
-                subject.call(step, PATIENCE).refused(Code::Unavailable, &["pool", "unavailable"]);
+                subject
+                    .call(step, WAIT_TIMEOUT)
+                    .refused(Code::Unavailable, &["pool", "unavailable"]);
             }
         };
         refuse(self, &[Create, Snapshot, DeleteSnapshot, Restore, Clone, growth]);
@@ -133,7 +135,7 @@ impl Subject<'_> {
             (Grow(model.contents.growths + 1), true),
         ];
         for (step, _) in steps.into_iter().filter(|(_, would_use_it)| *would_use_it) {
-            self.call(step, PATIENCE).refused(Code::FailedPrecondition, &["open for writing"]);
+            self.call(step, WAIT_TIMEOUT).refused(Code::FailedPrecondition, &["open for writing"]);
         }
     }
 }

@@ -84,7 +84,7 @@ impl Subject<'_> {
         assert!(mounts.len() <= 1, "stacked mounts: {mounts:#?}");
         let mount = mounts.first()?;
         let at = Volume { target: path.into(), ..self.volume.clone() };
-        let (smallest, seen) = (self.model.size(0), at.size_seen());
+        let (smallest, seen) = (self.model.size(0), at.size_in_pod());
         let (size, read_only) = match at.access {
             Access::Block => (seen, run("blockdev --getro", path).trim() == "1"),
             _ => {

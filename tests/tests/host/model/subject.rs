@@ -41,7 +41,7 @@ impl<'a> Subject<'a> {
     #[track_caller]
     pub fn take(&mut self, step: Step) {
         self.prepare(step);
-        let result = retry(|| self.call(step, PATIENCE));
+        let result = retry(|| self.call(step, WAIT_TIMEOUT));
         self.settle(step, &result);
     }
 
@@ -55,7 +55,8 @@ impl<'a> Subject<'a> {
 
     /// One call, unchecked.
     pub fn call(&self, step: Step, deadline: Duration) -> Result<(), Status> {
-        let (volume, agent) = (self.volume.within(deadline), self.node.api.within(deadline));
+        let (volume, agent) =
+            (self.volume.with_deadline(deadline), self.node.api.with_deadline(deadline));
         let reference = Some(api::VolumeRef { id: volume.id.clone(), ..Default::default() });
         let create = |source, name: &str, size| {
             volume.csi.create_from(source, name, size, volume.access).map(drop)
@@ -76,9 +77,9 @@ impl<'a> Subject<'a> {
             Step::Unstage => volume.unstage(),
             Step::Publish(pod) => {
                 fs::create_dir_all(volume.staging.parent().unwrap()).unwrap();
-                self.pod(pod).within(deadline).publish()
+                self.pod(pod).with_deadline(deadline).publish()
             }
-            Step::Unpublish(pod) => self.pod(pod).within(deadline).unpublish(),
+            Step::Unpublish(pod) => self.pod(pod).with_deadline(deadline).unpublish(),
             Step::Write(seed) => {
                 volume.write(&data_of(seed));
                 Ok(())

@@ -48,7 +48,7 @@ fn the_callers_deadline_reaches_the_agent_which_answers_before_it() {
     let node = Node::start();
     let absent = node.disks().volume("absent", Access::EXT4);
     // Without the deadline, the agent would wait for a minute and the call would time out.
-    absent.within(SHORT_DEADLINE).stage().refused(Code::NotFound, &["absent"]);
+    absent.with_deadline(SHORT_DEADLINE).stage().refused(Code::NotFound, &["absent"]);
 }
 
 #[test]

@@ -42,7 +42,8 @@ impl Cluster {
         access: Access,
         from: Source,
     ) -> Claim<'_> {
-        let claim = self.kubectl.feed("create -o json", std::slice::from_ref(claim)).json();
+        let claim =
+            self.kubectl.run_with_input("create -o json", std::slice::from_ref(claim)).json();
         let (name, spec) = (claim["metadata"]["name"].as_str().unwrap().to_owned(), &claim["spec"]);
         let size = bytes(&spec["resources"]["requests"]["storage"]);
         let ebs = (driver == Driver::Ebs).then(|| self.guest.ebs(size));

@@ -10,7 +10,7 @@ use blockagent_tests::Output;
 use blockagent_tests::process::command;
 use serde_json::{Deserializer, Value, json};
 
-use super::{PATIENCE, program};
+use super::{WAIT_TIMEOUT, program};
 
 #[derive(Clone)]
 pub struct Kubectl {
@@ -56,7 +56,7 @@ impl Kubectl {
     }
 
     /// Runs a command that takes `-f`.
-    pub fn feed(&self, line: &str, objects: &[Value]) -> Output {
+    pub fn run_with_input(&self, line: &str, objects: &[Value]) -> Output {
         let mut input = tempfile::tempfile().unwrap();
         write!(input, "{}", json!({"apiVersion": "v1", "kind": "List", "items": objects})).unwrap();
         input.rewind().unwrap();
@@ -65,7 +65,7 @@ impl Kubectl {
 
     #[track_caller]
     pub fn create(&self, object: &Value) {
-        self.feed("create --validate=false", std::slice::from_ref(object)).success();
+        self.run_with_input("create --validate=false", std::slice::from_ref(object)).success();
     }
 
     /// A merge patch.
@@ -78,7 +78,7 @@ impl Kubectl {
     /// Returns once the objects are gone.
     #[track_caller]
     pub fn delete(&self, what: &str) {
-        self.run(&format!("delete --timeout={}s {what}", PATIENCE.as_secs()));
+        self.run(&format!("delete --timeout={}s {what}", WAIT_TIMEOUT.as_secs()));
     }
 
     /// The objects in a file, or those that a folder's kustomization makes.
@@ -98,7 +98,8 @@ impl Kubectl {
     /// The same, for any of the objects that `what` selects.
     #[track_caller]
     pub fn watch_any(&self, what: &str, wanted: impl Fn(&Value) -> bool) -> Value {
-        let line = format!("get --watch -o json --request-timeout={}s {what}", PATIENCE.as_secs());
+        let line =
+            format!("get --watch -o json --request-timeout={}s {what}", WAIT_TIMEOUT.as_secs());
         let (start, mut last) = (Instant::now(), Value::Null);
         loop {
             let mut watch = self.command(&line).stdout(Stdio::piped()).spawn().unwrap();
@@ -114,7 +115,7 @@ impl Kubectl {
             }
             // The API server may end a watch at any time.
             assert!(
-                start.elapsed() < PATIENCE,
+                start.elapsed() < WAIT_TIMEOUT,
                 "gave up waiting for {what}, which was last: {last}"
             );
             thread::sleep(Duration::from_secs(1));

@@ -21,7 +21,7 @@ pub use self::pod::{Pod, Writer};
 pub use self::shim::Driver;
 
 /// How long anything may take. A pod on an emulated node of a busy machine starts very slowly.
-const PATIENCE: Duration = Duration::from_secs(480);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(480);
 
 pub const NODE: &str = "guest";
 pub const ZONE: &str = "us-east-1a";
@@ -49,26 +49,29 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
     cluster.deploy();
     cluster
 });
-static TURNS: RwLock<()> = RwLock::new(());
+static CLUSTER_LOCK: RwLock<()> = RwLock::new(());
 
 /// The cluster, while other tests use it too.
-pub fn shared() -> Turn<impl Sized> {
+pub fn shared() -> ClusterGuard<impl Sized> {
     // Taken while the cluster still boots, so that all such tests get one turn together.
-    let _guard = TURNS.read().unwrap_or_else(PoisonError::into_inner);
-    Turn { cluster: &CLUSTER, _guard }
+    let _guard = CLUSTER_LOCK.read().unwrap_or_else(PoisonError::into_inner);
+    ClusterGuard { cluster: &CLUSTER, _guard }
 }
 
 /// The cluster, while no other test uses it. The caller leaves it as it was.
-pub fn exclusive() -> Turn<impl Sized> {
-    Turn { cluster: &CLUSTER, _guard: TURNS.write().unwrap_or_else(PoisonError::into_inner) }
+pub fn exclusive() -> ClusterGuard<impl Sized> {
+    ClusterGuard {
+        cluster: &CLUSTER,
+        _guard: CLUSTER_LOCK.write().unwrap_or_else(PoisonError::into_inner),
+    }
 }
 
-pub struct Turn<G> {
+pub struct ClusterGuard<G> {
     cluster: &'static Cluster,
     _guard: G,
 }
 
-impl<G> Deref for Turn<G> {
+impl<G> Deref for ClusterGuard<G> {
     type Target = Cluster;
 
     fn deref(&self) -> &Cluster {
@@ -76,18 +79,18 @@ impl<G> Deref for Turn<G> {
     }
 }
 
-impl<G> Drop for Turn<G> {
+impl<G> Drop for ClusterGuard<G> {
     fn drop(&mut self) {
         if thread::panicking() {
             // On a thread of its own, since a second panic on this one would abort every test.
             let cluster = self.cluster;
-            eprintln!("{}", thread::spawn(|| cluster.troubles()).join().unwrap_or_default());
+            eprintln!("{}", thread::spawn(|| cluster.diagnostics()).join().unwrap_or_default());
         }
     }
 }
 
 impl Cluster {
-    fn troubles(&self) -> String {
+    fn diagnostics(&self) -> String {
         let events = self.kubectl.run("get events -A --field-selector type=Warning");
         let pods = self.kubectl.run("get pods -A");
         // Kubelet complains every few seconds that it cannot measure the guest's root disk.
@@ -101,7 +104,7 @@ impl Cluster {
 }
 
 /// A path beneath deploy/kubernetes.
-pub fn shipped(path: &str) -> PathBuf {
+pub fn manifest_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/kubernetes").join(path)
 }
 
@@ -130,7 +133,7 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
         thread::sleep(Duration::from_secs(1));
     }
 }

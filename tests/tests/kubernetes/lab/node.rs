@@ -3,7 +3,7 @@
 use std::fs;
 
 use blockagent_tests::guest::{Guest, Machine};
-use blockagent_tests::process::built;
+use blockagent_tests::process::built_program;
 use serde_json::{Value, json};
 
 use super::control_plane::{ControlPlane, SERVICE_IP};
@@ -16,7 +16,7 @@ const TUNNEL: &str = "/run/tunnel.sock";
 pub fn boot() -> Guest {
     let extra = tempfile::tempdir().unwrap();
     fs::copy(program("kubelet"), extra.path().join("kubelet")).unwrap();
-    fs::copy(built("guest-tunnel"), extra.path().join("guest-tunnel")).unwrap();
+    fs::copy(built_program("guest-tunnel"), extra.path().join("guest-tunnel")).unwrap();
     let guest = Guest::boot(Machine { memory_mib: 2048, extra: Some(extra.path().into()) });
     // Not `Guest::install`: the package must do with its own config, and before kubelet ever ran.
     guest.run("dpkg --install /lab/blockagent.deb");

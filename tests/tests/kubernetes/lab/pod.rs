@@ -23,7 +23,7 @@ impl<'a> Pod<'a> {
     /// Creates the pod, on the host's network.
     pub fn create(cluster: &'a Cluster, mut object: Value) -> Self {
         object["spec"]["hostNetwork"] = true.into();
-        Self::of(cluster, &cluster.kubectl.feed("create -o json", &[object]).json())
+        Self::of(cluster, &cluster.kubectl.run_with_input("create -o json", &[object]).json())
     }
 
     pub fn object(&self) -> Value {

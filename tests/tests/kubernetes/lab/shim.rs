@@ -3,7 +3,7 @@
 use blockagent_tests::Csi;
 use serde_json::{Value, json};
 
-use super::{Cluster, NODE, PATIENCE, Pod, condition, each, shipped, wait_for};
+use super::{Cluster, NODE, Pod, WAIT_TIMEOUT, condition, each, manifest_path, wait_for};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Driver {
@@ -30,7 +30,7 @@ impl Driver {
 
 impl Cluster {
     pub(super) fn deploy(&self) {
-        self.kubectl.create(&self.kubectl.read(&shipped("extras/ebs-driver.yaml"))[0]);
+        self.kubectl.create(&self.kubectl.read(&manifest_path("extras/ebs-driver.yaml"))[0]);
         self.redeploy(&[]);
         self.kubectl.watch("node", NODE, |node| !node["spec"].to_string().contains("not-ready"));
     }
@@ -39,7 +39,7 @@ impl Cluster {
     /// added. Returns once kubelet has registered shims that have those flags.
     pub fn redeploy(&self, flags: &[&str]) {
         each(Driver::BOTH, |driver| {
-            let mut objects = self.kubectl.read(&shipped(driver.backend()));
+            let mut objects = self.kubectl.read(&manifest_path(driver.backend()));
             objects.retain(|object| object["kind"] != "Deployment");
             let set = objects.iter_mut().find(|object| object["kind"] == "DaemonSet").unwrap();
             let spec = &mut set["spec"]["template"]["spec"];
@@ -48,7 +48,7 @@ impl Cluster {
             let args = &mut spec["containers"][0]["args"];
             args.as_array_mut().unwrap().extend(flags.iter().map(|flag| json!(flag)));
             let args = args.clone();
-            self.kubectl.feed("apply", &objects).success();
+            self.kubectl.run_with_input("apply", &objects).success();
             self.shim_where(driver, |pod| pod["spec"]["containers"][0]["args"] == args);
         });
     }
@@ -72,7 +72,7 @@ impl Cluster {
     /// The socket that the `local` driver's sidecars call.
     pub fn local_csi(&self) -> Csi {
         let socket = self.guest.forward("/run/blockagent-csi/local/csi.sock");
-        Csi::new(socket, "/var/lib/kubelet").within(PATIENCE)
+        Csi::new(socket, "/var/lib/kubelet").with_deadline(WAIT_TIMEOUT)
     }
 }
 
