@@ -13,17 +13,17 @@ use std::time::Duration;
 use blockagent_tests::*;
 
 use crate::model::Pod::{Reader, Writer};
-use crate::model::{Backing, Life, Mishap, Model, Step, Subject};
+use crate::model::{Backing, Model, Phase, PoolFault, Step, TestVolume};
 
 const MAX_GROWTHS: u64 = 3;
-const STEPS_IN_A_ROUND: u64 = 10;
+const STEPS_PER_ROUND: u64 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Manner {
+enum CallMode {
     Plain,
     Duplicated,
     /// With a deadline that it may miss, and then repeated.
-    Hurried,
+    ShortDeadline,
     /// With such a deadline, and then taken back.
     Abandoned,
     Killed,
@@ -44,29 +44,29 @@ fn random_calls_with_duplicates_deadlines_and_kills_agree_with_the_model(pool: P
         (Backing::Disk, if pool == Pool::Xfs { Access::XFS } else { Access::EXT4 }),
         (Backing::Disk, Access::Block),
     ];
-    let node = Subject::node(pool).start();
+    let node = TestVolume::node(pool).start();
     // Before the threads, so that no fork catches the shim's program open for writing.
     let _shims = (node.local(), node.disks());
     let (agent, tally) = (RwLock::new(()), Mutex::new(BTreeMap::new()));
     let client = |(index, (backing, access)): (u64, _)| Client {
-        subject: Subject::new(&node, &format!("volume-{index}"), backing, access),
-        dice: Dice(seed << 8 | index << 1 | pool as u64),
+        subject: TestVolume::new(&node, &format!("volume-{index}"), backing, access),
+        rng: Rng(seed << 8 | index << 1 | pool as u64),
         agent: &agent,
     };
     let mut clients: Vec<_> = (0..).zip(volumes).map(client).collect();
-    let rounds = steps.div_ceil(STEPS_IN_A_ROUND).max(Mishap::ALL.len() as u64);
-    for mishap in Mishap::ALL.into_iter().cycle().skip(seed as usize % 3).take(rounds as usize) {
+    let rounds = steps.div_ceil(STEPS_PER_ROUND).max(PoolFault::ALL.len() as u64);
+    for fault in PoolFault::ALL.into_iter().cycle().skip(seed as usize % 3).take(rounds as usize) {
         thread::scope(|scope| {
             for client in &mut clients {
                 scope.spawn(|| {
-                    for _ in 0..STEPS_IN_A_ROUND {
-                        let manner = client.act();
-                        *tally.lock().unwrap().entry(manner).or_insert(0) += 1;
+                    for _ in 0..STEPS_PER_ROUND {
+                        let mode = client.act();
+                        *tally.lock().unwrap().entry(mode).or_insert(0) += 1;
                     }
                 });
             }
         });
-        mishap.befall(&node, &mut clients.iter_mut().map(|it| &mut it.subject).collect::<Vec<_>>());
+        fault.inject(&node, &mut clients.iter_mut().map(|it| &mut it.subject).collect::<Vec<_>>());
     }
     thread::scope(|scope| {
         clients.into_iter().for_each(|it| drop(scope.spawn(|| it.subject.finish())))
@@ -78,9 +78,9 @@ fn random_calls_with_duplicates_deadlines_and_kills_agree_with_the_model(pool: P
 }
 
 /// SplitMix64.
-struct Dice(u64);
+struct Rng(u64);
 
-impl Dice {
+impl Rng {
     fn below(&mut self, bound: u64) -> u64 {
         self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
@@ -93,61 +93,66 @@ impl Dice {
     }
 
     /// Up to about as long as a slow call takes, and mostly much less.
-    fn moment(&mut self) -> Duration {
+    fn delay(&mut self) -> Duration {
         Duration::from_micros((500 + self.below(500)) << self.below(8))
     }
 }
 
 struct Client<'a> {
-    subject: Subject<'a>,
-    dice: Dice,
-    /// Shared by those who need the agent to live, and taken whole to kill it.
+    subject: TestVolume<'a>,
+    rng: Rng,
+    /// Read-locked while a client needs the agent to stay up, and write-locked to kill it.
     agent: &'a RwLock<()>,
 }
 
 impl Client<'_> {
-    fn act(&mut self) -> Manner {
-        use Manner::*;
-        let (step, moment) = (self.choose_step(), self.dice.moment());
+    fn act(&mut self) -> CallMode {
+        use CallMode::*;
+        let (step, delay) = (self.choose_step(), self.rng.delay());
         self.subject.prepare(step);
         let (subject, agent) = (&self.subject, self.agent);
-        let persist = || retry(|| subject.call(step, WAIT_TIMEOUT));
-        let manner = self.dice.pick(&[Plain, Duplicated, Hurried, Abandoned, Killed, Raced, Raced]);
+        let call_with_retries = || retry(|| subject.call(step, WAIT_TIMEOUT));
+        let mode =
+            self.rng.pick(&[Plain, Duplicated, ShortDeadline, Abandoned, Killed, Raced, Raced]);
         let undoing = match step {
             Step::Stage if !subject.model.published.contains(&true) => Some(Step::Unstage),
             Step::Publish(pod) => Some(Step::Unpublish(pod)),
             _ => None,
         };
-        let (manner, result) = match (manner, undoing) {
-            _ if matches!(step, Step::Write(_)) => (Plain, persist()),
+        let (mode, result) = match (mode, undoing) {
+            _ if matches!(step, Step::Write(_)) => (Plain, call_with_retries()),
             (Duplicated, _) => {
-                let (first, second) = together(persist, moment, persist);
-                assert_eq!(Subject::code(&first), Subject::code(&second), "{first:?} {second:?}");
-                (manner, first)
+                let (first, second) = together(call_with_retries, delay, call_with_retries);
+                assert_eq!(
+                    TestVolume::code(&first),
+                    TestVolume::code(&second),
+                    "{first:?} {second:?}"
+                );
+                (mode, first)
             }
             (Abandoned, Some(undoing)) => {
-                drop(subject.call(step, moment));
+                drop(subject.call(step, delay));
                 retry(|| subject.call(undoing, WAIT_TIMEOUT)).unwrap();
                 let models = [&[undoing][..], &[step, undoing]].map(|it| subject.model.after(it));
-                self.subject.adopt_one_of(&models);
-                return manner;
+                self.subject.adopt_matching_model(&models);
+                return mode;
             }
-            (Hurried | Abandoned, _) => {
-                drop(subject.call(step, moment));
-                (Hurried, persist())
+            (ShortDeadline | Abandoned, _) => {
+                drop(subject.call(step, delay));
+                (ShortDeadline, call_with_retries())
             }
             (Killed, _) => {
                 let kill = || (agent.write().unwrap(), subject.node.restart_agent()).1;
-                (manner, together(persist, moment, kill).0)
+                (mode, together(call_with_retries, delay, kill).0)
             }
             (Raced, _) if can_race(step) => {
-                self.race(step, moment);
-                return manner;
+                self.race(step, delay);
+                return mode;
             }
-            _ => (Plain, persist()),
+            _ => (Plain, call_with_retries()),
         };
-        self.subject.settle(step, &result);
-        manner
+        self.subject.check_outcome(step, &result);
+        mode
     }
 
     /// The two answers and the end state must be those of one order or the other.
@@ -166,33 +171,33 @@ impl Client<'_> {
         let (subject, _alive) = (&self.subject, self.agent.read().unwrap());
         let call = |step| move || retry(|| subject.call(step, WAIT_TIMEOUT));
         let results = together(call(first), delay / 8, call(second));
-        let codes = (Subject::code(&results.0), Subject::code(&results.1));
+        let codes = (TestVolume::code(&results.0), TestVolume::code(&results.1));
         let (mut forwards, mut backwards) = (subject.model, subject.model);
         let in_order = (forwards.apply(first), forwards.apply(second));
         let reversed = (backwards.apply(second), backwards.apply(first));
         let orders = [(in_order, forwards), ((reversed.1, reversed.0), backwards)];
         let mut models: Vec<Model> =
             orders.iter().filter(|it| it.0 == codes).map(|it| it.1).collect();
-        // A new volume looks like an unstaged one, and the model claims less of it.
-        models.sort_by_key(|model| model.life != Life::New);
+        // A new volume looks like an unstaged one, and the model assumes less about it.
+        models.sort_by_key(|model| model.phase != Phase::New);
         assert!(!models.is_empty(), "{first:?} and {second:?} on {model:?} gave {results:?}");
-        self.subject.adopt_one_of(&models);
+        self.subject.adopt_matching_model(&models);
     }
 
     fn choose_step(&mut self) -> Step {
         use Step::*;
-        let (model, dice) = (self.subject.model, &mut self.dice);
+        let (model, rng) = (self.subject.model, &mut self.rng);
         let (growths, write) =
-            (MAX_GROWTHS.min(model.contents.growths + 1), Write(1 + dice.below(1 << 40)));
+            (MAX_GROWTHS.min(model.contents.growths + 1), Write(1 + rng.below(1 << 40)));
         // Half of the steps lead towards a volume with data, where there is most to lose.
-        let onwards = match model.life {
-            Life::Absent => [Create; 3],
-            Life::New | Life::Unstaged => [Stage, Stage, Delete],
-            Life::Staged if model.published[Writer as usize] => [write, write, Unpublish(Writer)],
-            Life::Staged if model.published[Reader as usize] => {
+        let onwards = match model.phase {
+            Phase::Absent => [Create; 3],
+            Phase::New | Phase::Unstaged => [Stage, Stage, Delete],
+            Phase::Staged if model.published[Writer as usize] => [write, write, Unpublish(Writer)],
+            Phase::Staged if model.published[Reader as usize] => {
                 [Publish(Writer), Unpublish(Reader), Unpublish(Reader)]
             }
-            Life::Staged => [Publish(Writer), Publish(Writer), Unstage],
+            Phase::Staged => [Publish(Writer), Publish(Writer), Unstage],
         };
         #[rustfmt::skip]
         let any = [
@@ -201,7 +206,7 @@ impl Client<'_> {
             Restore, Clone, Wipe, Forget,
         ];
         loop {
-            let step = if dice.below(2) == 0 { dice.pick(&onwards) } else { dice.pick(&any) };
+            let step = if rng.below(2) == 0 { rng.pick(&onwards) } else { rng.pick(&any) };
             // A wiped disk that then grows shows old data at its new sample points, and is refused.
             if model.covers(step) && (step, model.backing) != (Wipe, Backing::Disk) {
                 return step;

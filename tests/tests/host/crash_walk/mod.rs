@@ -13,7 +13,7 @@ use blockagent_tests::*;
 use rustix::process::Signal;
 
 use self::scenarios::Scenario;
-use crate::model::{Backing, Step, Subject};
+use crate::model::{Backing, Step, TestVolume};
 
 /// Each has a node of its own. They mostly wait for the kernel.
 const WALKERS: usize = 4;
@@ -68,18 +68,18 @@ struct Walk {
 impl Walk {
     /// Returns the point of each kill.
     fn through(scenario: Scenario) -> Vec<String> {
-        let node = Subject::node(scenario.pool).stopped();
+        let node = TestVolume::node(scenario.pool).stopped();
         let (log, fuse) = (node.scratch.join("crash.log"), node.scratch.join("crash.fuse"));
         node.set_env("BLOCKAGENT_CRASH_LOG", log.to_str());
         node.set_env("BLOCKAGENT_CRASH_FUSE", fuse.to_str());
         node.start_agent();
         let mut walk =
             Self { node, scenario, log, fuse, kills: Vec::new(), case: "no kill".into() };
-        for (point, nth) in walk.survey() {
-            walk.die_and_recover(&point, nth, Recovery::Repeat);
+        for (point, nth) in walk.list_crash_points() {
+            walk.crash_and_recover(&point, nth, Recovery::Repeat);
             // Half a wipe cannot be taken back.
             if walk.scenario.step != Step::Wipe {
-                walk.die_and_recover(&point, nth, Recovery::TearDown);
+                walk.crash_and_recover(&point, nth, Recovery::TearDown);
             }
         }
         std::mem::take(&mut walk.kills)
@@ -87,12 +87,12 @@ impl Walk {
 
     /// Takes the step undisturbed. Returns each point passed, and which pass of it that was. Of a
     /// loop's passes, only the first and the middle one count.
-    fn survey(&self) -> Vec<(String, usize)> {
+    fn list_crash_points(&self) -> Vec<(String, usize)> {
         let mut subject = self.scenario.set_up(&self.node, "undisturbed");
         fs::write(&self.log, "").unwrap();
         let result = subject.call(self.scenario.step, WAIT_TIMEOUT);
         let log = fs::read_to_string(&self.log).unwrap();
-        subject.settle(self.scenario.step, &result);
+        subject.check_outcome(self.scenario.step, &result);
         subject.finish();
 
         // Any volume passes this if it happens to get a device that was made for a preallocated one.
@@ -111,14 +111,14 @@ impl Walk {
         points
     }
 
-    fn die_and_recover(&mut self, point: &str, nth: usize, recovery: Recovery) {
+    fn crash_and_recover(&mut self, point: &str, nth: usize, recovery: Recovery) {
         self.case = format!("pass {nth} of {point}, then {recovery:?}");
         let (node, step) = (&self.node, self.scenario.step);
         let mut subject = self.scenario.set_up(node, &format!("case-{}", self.kills.len()));
-        self.light_fuse(point, nth);
+        self.arm_crash_point(point, nth);
         let result = subject.call(step, WAIT_TIMEOUT);
         assert!(
-            matches!(Subject::code(&result), Code::Unavailable | Code::Cancelled),
+            matches!(TestVolume::code(&result), Code::Unavailable | Code::Cancelled),
             "{result:?}"
         );
         let end = wait_for("the agent to die", || node.agent_exit());
@@ -126,7 +126,7 @@ impl Walk {
         self.kills.push(point.into());
         if (point, recovery) == ("freeze.frozen", Recovery::Repeat) {
             let point = "freeze.abandoned_thawed";
-            self.light_fuse(point, 1);
+            self.arm_crash_point(point, 1);
             let next_agent = Output::of(node.agent_command().arg("--thaw"));
             assert_eq!(next_agent.status.signal(), Some(Signal::KILL.as_raw()));
             self.kills.push(point.into());
@@ -135,14 +135,16 @@ impl Walk {
         node.start_agent();
 
         match recovery {
-            Recovery::Repeat => subject.take(step),
+            Recovery::Repeat => subject.run_step(step),
             Recovery::TearDown => {
-                for step in Subject::TEAR_DOWN {
+                for step in TestVolume::TEAR_DOWN {
                     retry(|| subject.call(step, WAIT_TIMEOUT)).unwrap();
                 }
                 node.assert_released();
                 let undone_or_done = [subject.model, subject.model.after(&[step])];
-                subject.adopt_one_of(&undone_or_done.map(|it| it.after(&Subject::TEAR_DOWN)));
+                subject.adopt_matching_model(
+                    &undone_or_done.map(|it| it.after(&TestVolume::TEAR_DOWN)),
+                );
                 subject.check_copy(step);
             }
         }
@@ -154,7 +156,7 @@ impl Walk {
         assert!(left.is_empty(), "records are left: {left:#?}");
     }
 
-    fn light_fuse(&self, point: &str, nth: usize) {
+    fn arm_crash_point(&self, point: &str, nth: usize) {
         fs::write(&self.log, "").unwrap();
         fs::write(&self.fuse, format!("{point} {nth}")).unwrap();
     }

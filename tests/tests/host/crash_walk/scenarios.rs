@@ -4,7 +4,7 @@ use blockagent_tests::*;
 
 use crate::model::Backing::{self, Preallocated, Sparse};
 use crate::model::Pod::{Reader, Writer};
-use crate::model::{Life, Step, Subject};
+use crate::model::{Phase, Step, TestVolume};
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
@@ -12,13 +12,13 @@ pub struct Scenario {
     pub backing: Backing,
     pub access: Access,
     pub before: Vec<Step>,
-    pub mishap: Mishap,
+    pub fault: Fault,
     pub step: Step,
 }
 
 /// What happens between the steps before and the one that is walked.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mishap {
+pub enum Fault {
     None,
     MkfsIsKilled,
     ErrorsAreRecorded,
@@ -35,10 +35,10 @@ pub fn all() -> Vec<Scenario> {
         backing,
         access,
         before: before.concat(),
-        mishap: Mishap::None,
+        fault: Fault::None,
         step,
     };
-    let after = |mishap, scenario| Scenario { mishap, ..scenario };
+    let after = |fault, scenario| Scenario { fault, ..scenario };
     let reflinked = |scenario| Scenario { pool: Pool::Xfs, ..scenario };
     let new: &[Step] = &[Create];
     let in_use: &[Step] = &[Create, Stage, Publish(Writer), Write(1)];
@@ -53,10 +53,10 @@ pub fn all() -> Vec<Scenario> {
         on(Sparse, xfs, &[new], Stage),
         on(DISK, ext4, &[], Stage),
         on(DISK, xfs, &[], Stage),
-        after(Mishap::MkfsIsKilled, on(Sparse, ext4, &[new], Stage)),
-        after(Mishap::MkfsIsKilled, on(DISK, ext4, &[], Stage)),
-        after(Mishap::MkfsIsKilled, on(DISK, xfs, &[], Stage)),
-        after(Mishap::ErrorsAreRecorded, on(DISK, ext4, &[at_rest], Stage)),
+        after(Fault::MkfsIsKilled, on(Sparse, ext4, &[new], Stage)),
+        after(Fault::MkfsIsKilled, on(DISK, ext4, &[], Stage)),
+        after(Fault::MkfsIsKilled, on(DISK, xfs, &[], Stage)),
+        after(Fault::ErrorsAreRecorded, on(DISK, ext4, &[at_rest], Stage)),
         on(Sparse, ext4, &[refused_growth, &[Unstage]], Stage),
         on(DISK, ext4, &[at_rest, &[Grow(1)]], Stage),
         on(Sparse, raw, &[at_rest], Stage),
@@ -64,10 +64,10 @@ pub fn all() -> Vec<Scenario> {
         on(Sparse, xfs, &[refused_growth], Publish(Writer)),
         on(DISK, raw, &[&[Stage]], Publish(Writer)),
         on(Sparse, raw, &[in_use], Publish(Reader)),
-        after(Mishap::Reboot, on(Sparse, ext4, &[staged], Publish(Writer))),
+        after(Fault::Reboot, on(Sparse, ext4, &[staged], Publish(Writer))),
         on(Sparse, ext4, &[in_use], Unpublish(Writer)),
         on(Sparse, raw, both, Unpublish(Reader)),
-        after(Mishap::SomeoneFreezesIt, on(Preallocated, ext4, &[staged], Unstage)),
+        after(Fault::SomeoneFreezesIt, on(Preallocated, ext4, &[staged], Unstage)),
         on(DISK, ext4, &[staged], Unstage),
         on(Sparse, raw, &[staged], Unstage),
         on(Sparse, xfs, &[in_use], Grow(1)),
@@ -86,30 +86,30 @@ pub fn all() -> Vec<Scenario> {
 
 impl Scenario {
     /// A volume that is ready for the step.
-    pub fn set_up<'a>(&self, node: &'a Node, name: &str) -> Subject<'a> {
-        let mut subject = Subject::new(node, name, self.backing, self.access);
+    pub fn set_up<'a>(&self, node: &'a Node, name: &str) -> TestVolume<'a> {
+        let mut subject = TestVolume::new(node, name, self.backing, self.access);
         for &step in &self.before {
             if subject.model.covers(step) {
                 subject.prepare(step);
                 let result = retry(|| subject.call(step, WAIT_TIMEOUT));
-                assert_eq!(Subject::code(&result), subject.model.apply(step), "{result:?}");
+                assert_eq!(TestVolume::code(&result), subject.model.apply(step), "{result:?}");
             }
         }
-        match self.mishap {
-            Mishap::None => {}
-            Mishap::MkfsIsKilled => {
+        match self.fault {
+            Fault::None => {}
+            Fault::MkfsIsKilled => {
                 let tool = if self.access == Access::XFS { "mkfs.xfs" } else { "mkfs.ext4" };
                 node.tools.kill_at_write(tool, 8);
                 subject.call(Step::Stage, WAIT_TIMEOUT).refused(Code::Unavailable, &["killed"]);
                 node.tools.restore(tool);
             }
-            Mishap::ErrorsAreRecorded => subject.disk.as_ref().unwrap().record_ext_errors(),
-            Mishap::SomeoneFreezesIt => {
-                assert!(subject.model.life == Life::Staged);
+            Fault::ErrorsAreRecorded => subject.disk.as_ref().unwrap().record_ext_errors(),
+            Fault::SomeoneFreezesIt => {
+                assert!(subject.model.phase == Phase::Staged);
                 assert!(!kernel::is_frozen(&subject.volume.staging));
                 run("fsfreeze --freeze", &subject.volume.staging);
             }
-            Mishap::Reboot => node.reboot(),
+            Fault::Reboot => node.reboot(),
         }
         subject.prepare(self.step);
         subject

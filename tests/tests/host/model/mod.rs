@@ -1,17 +1,23 @@
 //! A model of one volume and its data: what each call must answer, and what it must leave.
-//! [`Subject`] holds a real volume to it.
+//! [`TestVolume`] checks a real volume against it.
 
-mod mishap;
-mod sight;
-mod subject;
+mod observed;
+mod pool_fault;
+mod test_volume;
 
-use blockagent_tests::{Access, Code, MIB};
+use blockagent_tests::{Access, Code, KIB, MIB, data};
 
-pub use mishap::Mishap;
-pub use subject::Subject;
+pub use pool_fault::PoolFault;
+pub use test_volume::TestVolume;
 
 /// Sizes are the smallest plus a number of these, which is more than a filesystem's overhead.
 const GROWTH: u64 = 128 * MIB;
+const DATA_BYTES: u64 = 128 * KIB;
+
+/// Returns the data of one write. It starts with its seed, which identifies the write.
+fn data_of(seed: u64) -> Vec<u8> {
+    [&seed.to_le_bytes(), &data::noise(seed, DATA_BYTES - 8)[..]].concat()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Backing {
@@ -36,7 +42,7 @@ pub enum Step {
     Unpublish(Pod),
     /// The writer's pod replaces its data with that of this seed.
     Write(u64),
-    /// To this number of growths.
+    /// Grows the volume to its smallest size plus this many times `GROWTH`.
     Grow(u64),
     GrowOffline(u64),
     Snapshot,
@@ -48,7 +54,7 @@ pub enum Step {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Life {
+pub enum Phase {
     #[default]
     Absent,
     New,
@@ -59,7 +65,7 @@ pub enum Life {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Contents {
     pub growths: u64,
-    /// Of the last write.
+    /// The seed of the last write.
     pub seed: Option<u64>,
 }
 
@@ -67,12 +73,12 @@ pub struct Contents {
 pub struct Model {
     pub backing: Backing,
     pub access: Access,
-    pub life: Life,
-    /// By [`Pod`].
+    pub phase: Phase,
+    /// Indexed by [`Pod`].
     pub published: [bool; 2],
     pub contents: Contents,
     filesystem_growths: u64,
-    /// What was refused while the volume was published.
+    /// The size of an offline growth that was refused while the volume was published.
     pending_growths: u64,
     pub snapshot: Option<Contents>,
 }
@@ -82,7 +88,7 @@ impl Model {
         Self {
             backing,
             access,
-            life: if backing == Backing::Disk { Life::New } else { Life::Absent },
+            phase: if backing == Backing::Disk { Phase::New } else { Phase::Absent },
             published: [false; 2],
             contents: Contents::default(),
             filesystem_growths: 0,
@@ -102,7 +108,7 @@ impl Model {
             Write(_) => self.published[Pod::Writer as usize],
             // That mounts what it finds, as after a reboot, and a failed stage may have left a
             // filesystem.
-            Publish(_) => self.life != Life::New,
+            Publish(_) => self.phase != Phase::New,
             Stage | Unstage | Unpublish(_) | Grow(_) | Wipe | Forget => true,
             _ => self.backing != Backing::Disk,
         }
@@ -112,25 +118,25 @@ impl Model {
     pub fn apply(&mut self, step: Step) -> Code {
         use Step::*;
         let is_published = self.published.contains(&true);
-        match (step, self.life) {
-            (Create, Life::Absent) => self.life = Life::New,
-            (Create, _) | (Stage, Life::Staged) | (Unstage, Life::Absent) => {}
+        match (step, self.phase) {
+            (Create, Phase::Absent) => self.phase = Phase::New,
+            (Create, _) | (Stage, Phase::Staged) | (Unstage, Phase::Absent) => {}
             (DeleteSnapshot, _) => self.snapshot = None,
             (Snapshot | Restore, _) if self.snapshot.is_some() => {}
             (Unpublish(pod), _) => self.published[pod as usize] = false,
-            (Delete | Wipe | Forget, Life::Staged) => return Code::FailedPrecondition,
+            (Delete | Wipe | Forget, Phase::Staged) => return Code::FailedPrecondition,
             (Delete, _) => {
                 *self = Self { snapshot: self.snapshot, ..Self::new(self.backing, self.access) };
             }
-            (Restore, _) | (_, Life::Absent) => return Code::NotFound,
+            (Restore, _) | (_, Phase::Absent) => return Code::NotFound,
             (Stage, _) => {
-                self.life = Life::Staged;
+                self.phase = Phase::Staged;
                 self.grow(self.pending_growths);
                 self.filesystem_growths = self.contents.growths;
             }
             (Unstage, _) if is_published => return Code::FailedPrecondition,
-            (Unstage, _) => self.life = Life::Unstaged,
-            (Publish(pod), Life::Staged) => {
+            (Unstage, _) => self.phase = Phase::Unstaged,
+            (Publish(pod), Phase::Staged) => {
                 if !is_published && self.pending_growths > self.contents.growths {
                     self.grow(self.pending_growths);
                 }
@@ -161,7 +167,7 @@ impl Model {
     fn grow(&mut self, growths: u64) -> Code {
         self.contents.growths = self.contents.growths.max(growths);
         let is_short = self.filesystem_growths < self.contents.growths;
-        if is_short && self.life == Life::Staged && self.access == Access::EXT4 {
+        if is_short && self.phase == Phase::Staged && self.access == Access::EXT4 {
             return Code::FailedPrecondition;
         }
         self.filesystem_growths = self.contents.growths;

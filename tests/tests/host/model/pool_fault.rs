@@ -1,4 +1,4 @@
-//! What befalls a whole pool between two rounds of calls. No synced byte may be lost to it.
+//! Faults injected into the whole pool between two rounds of calls. No synced byte may be lost.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -7,44 +7,49 @@ use std::path::PathBuf;
 use blockagent_tests::*;
 
 use super::Pod::{Reader, Writer};
-use super::{Backing, Life, Step, Subject};
+use super::{Backing, Phase, Step, TestVolume};
 
 /// A pod writes this much at a time to the full pool, beyond its usual data.
 const CHUNK: u64 = 256 * KIB;
 const MAX_CHUNKS: u64 = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mishap {
-    PoolFills,
-    PoolGoes,
-    ImagesAreHeldOpen,
+pub enum PoolFault {
+    Full,
+    Unavailable,
+    ImagesHeldOpen,
 }
 
-impl Mishap {
-    pub const ALL: [Self; 3] = [Self::PoolFills, Self::PoolGoes, Self::ImagesAreHeldOpen];
+impl PoolFault {
+    pub const ALL: [Self; 3] = [Self::Full, Self::Unavailable, Self::ImagesHeldOpen];
 
-    /// Ends with every subject checked against its model.
-    pub fn befall(self, node: &Node, subjects: &mut [&mut Subject]) {
+    /// Injects the fault, undoes it, and then checks every volume against its model.
+    pub fn inject(self, node: &Node, subjects: &mut [&mut TestVolume]) {
         let mut pooled: Vec<_> =
             subjects.iter_mut().map(|it| &mut **it).filter(|it| it.disk.is_none()).collect();
         match self {
-            Self::PoolFills => fill(node, &mut pooled),
-            Self::PoolGoes => {
-                node.without_pool(|| pooled.iter_mut().for_each(|it| it.miss_the_pool()))
+            Self::Full => fill(node, &mut pooled),
+            Self::Unavailable => {
+                node.without_pool(|| pooled.iter_mut().for_each(|it| it.check_without_pool()))
             }
-            Self::ImagesAreHeldOpen => pooled.iter().for_each(|it| it.yield_to_a_holder()),
+            Self::ImagesHeldOpen => pooled.iter().for_each(|it| it.check_with_image_held_open()),
         }
         for subject in subjects {
-            assert_eq!(subject.sight(), subject.model.sight(), "{self:?}: {:?}", subject.model);
+            assert_eq!(
+                subject.observed_state(),
+                subject.model.expected_state(),
+                "{self:?}: {:?}",
+                subject.model
+            );
         }
     }
 }
 
-fn fill(node: &Node, subjects: &mut [&mut Subject]) {
+fn fill(node: &Node, subjects: &mut [&mut TestVolume]) {
     for subject in subjects.iter_mut() {
         [Step::Create, Step::Stage, Step::Publish(Writer)]
             .into_iter()
-            .for_each(|it| subject.take(it));
+            .for_each(|it| subject.run_step(it));
     }
     node.fill_pool(MIB);
     let synced: Vec<_> = subjects.iter().map(|it| it.write_until_refused()).collect();
@@ -54,7 +59,7 @@ fn fill(node: &Node, subjects: &mut [&mut Subject]) {
 
     for (subject, chunks) in subjects.iter_mut().zip(synced) {
         assert!(subject.model.backing != Backing::Preallocated || chunks == MAX_CHUNKS);
-        [Step::Stage, Step::Publish(Writer)].into_iter().for_each(|it| subject.take(it));
+        [Step::Stage, Step::Publish(Writer)].into_iter().for_each(|it| subject.run_step(it));
         let path = subject.overflow();
         for index in 0..chunks {
             let found = data::read_at(&path, MIB + index * CHUNK, CHUNK);
@@ -66,7 +71,7 @@ fn fill(node: &Node, subjects: &mut [&mut Subject]) {
     }
 }
 
-impl Subject<'_> {
+impl TestVolume<'_> {
     fn overflow(&self) -> PathBuf {
         match self.model.access {
             Access::Block => self.volume.target.clone(),
@@ -96,7 +101,7 @@ impl Subject<'_> {
         }
     }
 
-    fn miss_the_pool(&mut self) {
+    fn check_without_pool(&mut self) {
         use Step::*;
         let growth = Grow(self.model.contents.growths + 1);
         let refuse = |subject: &Self, steps: &[Step]| {
@@ -108,22 +113,22 @@ impl Subject<'_> {
         };
         refuse(self, &[Create, Snapshot, DeleteSnapshot, Restore, Clone, growth]);
         // One that its reader still uses stays mounted throughout.
-        if self.model.life == Life::Staged && !self.model.published[Reader as usize] {
+        if self.model.phase == Phase::Staged && !self.model.published[Reader as usize] {
             self.tear_down();
         }
-        if self.model.life != Life::Staged {
+        if self.model.phase != Phase::Staged {
             refuse(self, &[Stage, Delete, Wipe, Forget]);
         }
     }
 
-    fn yield_to_a_holder(&self) {
+    fn check_with_image_held_open(&self) {
         use Step::*;
         let model = self.model;
-        if model.life == Life::Absent {
+        if model.phase == Phase::Absent {
             return;
         }
         let _holder = self.node.hold_open(&self.image());
-        let is_staged = model.life == Life::Staged;
+        let is_staged = model.phase == Phase::Staged;
         let steps = [
             (Stage, !is_staged),
             (Delete, !is_staged),

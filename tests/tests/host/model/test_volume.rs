@@ -1,4 +1,4 @@
-//! A real volume, with the model that it is held to.
+//! A real volume, paired with the model that it is checked against.
 
 use std::fs;
 use std::path::PathBuf;
@@ -7,10 +7,9 @@ use std::time::Duration;
 use blockagent_tests::csi::node_client::NodeClient;
 use blockagent_tests::*;
 
-use super::sight::data_of;
-use super::{Backing, Contents, Life, Model, Pod, Step};
+use super::{Backing, Contents, Model, Phase, Pod, Step, data_of};
 
-pub struct Subject<'a> {
+pub struct TestVolume<'a> {
     pub node: &'a Node,
     pub model: Model,
     pub volume: Volume,
@@ -18,7 +17,7 @@ pub struct Subject<'a> {
     name: String,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> TestVolume<'a> {
     pub const TEAR_DOWN: [Step; 3] =
         [Step::Unpublish(Pod::Writer), Step::Unpublish(Pod::Reader), Step::Unstage];
 
@@ -39,13 +38,13 @@ impl<'a> Subject<'a> {
 
     /// Takes the step as kubelet would, and checks its answer and all that it left.
     #[track_caller]
-    pub fn take(&mut self, step: Step) {
+    pub fn run_step(&mut self, step: Step) {
         self.prepare(step);
         let result = retry(|| self.call(step, WAIT_TIMEOUT));
-        self.settle(step, &result);
+        self.check_outcome(step, &result);
     }
 
-    /// Does the provider's part of a step.
+    /// Does the cloud provider's part of a step, which is to grow the disk.
     pub fn prepare(&mut self, step: Step) {
         if let (Step::Grow(growths), Some(disk)) = (step, &self.disk) {
             self.model.contents.growths = self.model.contents.growths.max(growths);
@@ -117,10 +116,10 @@ impl<'a> Subject<'a> {
 
     /// Checks a step's final answer, and all that it left.
     #[track_caller]
-    pub fn settle(&mut self, step: Step, result: &Result<(), Status>) {
+    pub fn check_outcome(&mut self, step: Step, result: &Result<(), Status>) {
         let context = format!("{step:?} on {} {:?} gave {result:?}", self.name, self.model);
         assert_eq!(Self::code(result), self.model.apply(step), "{context}");
-        assert_eq!(self.sight(), self.model.sight(), "{context}");
+        assert_eq!(self.observed_state(), self.model.expected_state(), "{context}");
         if matches!(step, Step::Snapshot | Step::Clone) && !self.mounts_nothing() {
             assert!(!kernel::is_frozen(&self.volume.staging), "{context}");
         }
@@ -129,12 +128,12 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// Goes on with whichever of the models is true.
+    /// Continues with whichever of the models matches the volume's observed state.
     #[track_caller]
-    pub fn adopt_one_of(&mut self, models: &[Model]) {
-        let sight = self.sight();
-        let Some(&model) = models.iter().find(|model| model.sight() == sight) else {
-            panic!("{}: {sight:#?} is none of {models:#?}", self.name)
+    pub fn adopt_matching_model(&mut self, models: &[Model]) {
+        let observed = self.observed_state();
+        let Some(&model) = models.iter().find(|model| model.expected_state() == observed) else {
+            panic!("{}: {observed:#?} is none of {models:#?}", self.name)
         };
         self.model = model;
     }
@@ -148,7 +147,7 @@ impl<'a> Subject<'a> {
                 Step::Restore => self.model.snapshot.unwrap(),
                 _ => self.model.contents,
             };
-            copy.model = Model { life: Life::New, contents, ..copy.model };
+            copy.model = Model { phase: Phase::New, contents, ..copy.model };
             copy.finish();
         }
         exists
@@ -156,25 +155,25 @@ impl<'a> Subject<'a> {
 
     /// Checks the data of the volume and of its snapshot, and removes both.
     pub fn finish(mut self) {
-        if self.model.life != Life::Absent {
-            self.take(Step::Stage);
+        if self.model.phase != Phase::Absent {
+            self.run_step(Step::Stage);
             if self.model.access == Access::Block {
-                self.take(Step::Publish(Pod::Writer));
+                self.run_step(Step::Publish(Pod::Writer));
             }
             for pod in [Pod::Writer, Pod::Reader] {
                 if self.model.published[pod as usize] {
-                    self.take(Step::Unpublish(pod));
+                    self.run_step(Step::Unpublish(pod));
                 }
             }
-            self.take(Step::Unstage);
+            self.run_step(Step::Unstage);
             self.check_image();
         }
         if self.model.snapshot.is_some() {
-            self.take(Step::Restore);
-            self.take(Step::DeleteSnapshot);
+            self.run_step(Step::Restore);
+            self.run_step(Step::DeleteSnapshot);
         }
         if self.disk.is_none() {
-            return self.take(Step::Delete);
+            return self.run_step(Step::Delete);
         }
         assert!(!self.volume.staging.exists(), "the agent made the staging folder, and left it");
         self.node.unlink(&self.name);
@@ -201,7 +200,7 @@ impl<'a> Subject<'a> {
     }
 
     fn mounts_nothing(&self) -> bool {
-        self.model.life != Life::Staged || self.model.access == Access::Block
+        self.model.phase != Phase::Staged || self.model.access == Access::Block
     }
 
     fn check_image(&self) {

@@ -6,12 +6,10 @@ use std::path::Path;
 
 use blockagent_tests::*;
 
-use super::{Backing, GROWTH, Life, Model, Pod, Subject};
-
-const DATA_BYTES: u64 = 128 * KIB;
+use super::{Backing, DATA_BYTES, GROWTH, Model, Phase, Pod, TestVolume, data_of};
 
 #[derive(Debug, PartialEq)]
-pub struct Sight {
+pub struct ObservedState {
     size: Option<u64>,
     pending_size: Option<u64>,
     snapshot_size: Option<u64>,
@@ -28,22 +26,17 @@ struct Mounted {
     read_only: bool,
 }
 
-/// Starts with its seed, so that it tells which write it is from.
-pub fn data_of(seed: u64) -> Vec<u8> {
-    [&seed.to_le_bytes(), &data::noise(seed, DATA_BYTES - 8)[..]].concat()
-}
-
 impl Model {
-    pub fn sight(&self) -> Sight {
-        let (is_staged, is_raw) = (self.life == Life::Staged, self.access == Access::Block);
+    pub fn expected_state(&self) -> ObservedState {
+        let (is_staged, is_raw) = (self.phase == Phase::Staged, self.access == Access::Block);
         let (size, seed) = (self.size(self.filesystem_growths), self.contents.seed);
         let target = |pod: Pod| {
             let read_only = pod == Pod::Reader;
             self.published[pod as usize].then_some(Mounted { size, seed, read_only })
         };
         let is_pending = self.pending_growths > self.contents.growths;
-        Sight {
-            size: (self.life != Life::Absent).then(|| self.size(self.contents.growths)),
+        ObservedState {
+            size: (self.phase != Phase::Absent).then(|| self.size(self.contents.growths)),
             pending_size: is_pending.then(|| self.size(self.pending_growths)),
             snapshot_size: self.snapshot.map(|contents| self.size(contents.growths)),
             loop_devices: usize::from(is_staged || self.backing == Backing::Disk)
@@ -55,8 +48,8 @@ impl Model {
     }
 }
 
-impl Subject<'_> {
-    pub fn sight(&self) -> Sight {
+impl TestVolume<'_> {
+    pub fn observed_state(&self) -> ObservedState {
         let length = |path: &Path| fs::metadata(path).ok().map(|file| file.len());
         let (image, size) = (self.image(), length(&self.image()));
         let record = fs::read(image.with_file_name("record.json")).unwrap_or_default();
@@ -68,7 +61,7 @@ impl Subject<'_> {
             assert_eq!(target.exists(), mounted.is_some(), "a bare target: {target:?}");
             mounted
         };
-        Sight {
+        ObservedState {
             size,
             pending_size: record["pending_size_bytes"].as_u64().filter(|&it| Some(it) > size),
             snapshot_size: length(&self.node.image(&self.snapshot_id())),
