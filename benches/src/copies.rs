@@ -8,11 +8,11 @@ use rustix::fs::{Advice, fadvise, syncfs};
 use crate::report::Report;
 use crate::report::Target::AtMost;
 use crate::samples::Samples;
-use crate::{Scale, references};
+use crate::{Scale, baselines};
 
 pub fn run(scale: Scale, report: &mut Report) {
     let rounds = scale.of(20);
-    let [[snapshot, restore, cp]] = race(&crate::node().start(), [64], rounds);
+    let [[snapshot, restore, cp]] = time_interleaved(&crate::node().start(), [64], rounds);
     report.timings(
         "Copy of 64 MiB",
         &[("snapshot", &snapshot), ("restore", &restore), ("cp and sync", &cp)],
@@ -22,7 +22,7 @@ pub fn run(scale: Scale, report: &mut Report) {
 
     let node = crate::node().pool(Pool::Xfs, 8 * GIB).start();
     let large = scale.of(512).clamp(65, 1024) as u64;
-    let [small, big] = race(&node, [64, large], rounds);
+    let [small, big] = time_interleaved(&node, [64, large], rounds);
     for (at, call) in ["snapshot", "restore"].into_iter().enumerate() {
         let sizes = [("64 MiB", &small[at]), (&format!("{large} MiB"), &big[at])];
         report.timings(&format!("Reflink {call}"), &sizes);
@@ -33,7 +33,11 @@ pub fn run(scale: Scale, report: &mut Report) {
 
 /// Returns, for a volume that holds each number of mebibytes, the times of its snapshot, of the
 /// restore, and of `cp` with a sync.
-fn race<const N: usize>(node: &Node, held: [u64; N], rounds: usize) -> [[Samples; 3]; N] {
+fn time_interleaved<const N: usize>(
+    node: &Node,
+    held: [u64; N],
+    rounds: usize,
+) -> [[Samples; 3]; N] {
     let volumes = held.map(|held| {
         let name = format!("source-{held}");
         let volume = node.local().create(&name, GIB, Access::Block).expect("the pool has room");
@@ -56,7 +60,7 @@ fn copy(node: &Node, volume: &Volume, [snapshots, restores, copies]: &mut [Sampl
         restores.time(|| node.local().create_from(source, "restored", GIB, Access::Block));
     let (image, copy) = (node.image(&volume.id), node.pool_dir.with_file_name("copy"));
     copies.time(|| {
-        references::run(&format!("cp --sparse=always {}", image.display()), &copy);
+        baselines::run(&format!("cp --sparse=always {}", image.display()), &copy);
         File::open(&copy).and_then(|file| file.sync_all()).expect("the copy is synced");
     });
 

@@ -14,7 +14,7 @@ const CALLS: [(&str, f64); 4] =
 
 pub fn run(scale: Scale, report: &mut Report) {
     let counts = [scale.of(100), 10 * scale.of(100)];
-    let nodes = counts.map(filled);
+    let nodes = counts.map(node_with_volumes);
     let volumes = [0, 1].map(|at| {
         nodes[at].local().create("used", 32 * MIB, Access::EXT4).expect("the pool has room")
     });
@@ -54,7 +54,7 @@ pub fn run(scale: Scale, report: &mut Report) {
 }
 
 /// A node with `count` volumes, and a snapshot of each.
-fn filled(count: usize) -> Node {
+fn node_with_volumes(count: usize) -> Node {
     let node = crate::node().start();
     for name in (0..count).map(|index| format!("filler-{index}")) {
         let volume = node.local().create(&name, MIB, Access::Block);

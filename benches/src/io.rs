@@ -10,7 +10,7 @@ use crate::report::Report;
 use crate::report::Target::{self, AtLeast, AtMost};
 use crate::samples::{Estimate, Samples};
 
-const LOADS: [(&str, &str); 4] = [
+const WORKLOADS: [(&str, &str); 4] = [
     ("4 KiB random reads", "--rw=randread --bs=4k --iodepth=32"),
     ("4 KiB random writes", "--rw=randwrite --bs=4k --iodepth=32"),
     ("1 MiB sequential reads", "--rw=read --bs=1m --iodepth=4"),
@@ -18,14 +18,14 @@ const LOADS: [(&str, &str); 4] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+enum Setup {
     Traced,
     Untraced,
-    ByHand,
+    Losetup,
     BackingFile,
 }
 
-const WAYS: [Way; 4] = [Way::Traced, Way::Untraced, Way::ByHand, Way::BackingFile];
+const SETUPS: [Setup; 4] = [Setup::Traced, Setup::Untraced, Setup::Losetup, Setup::BackingFile];
 
 pub fn run(scale: Scale, report: &mut Report) {
     let size = scale.of(256).max(16) as u64 * MIB;
@@ -37,35 +37,35 @@ pub fn run(scale: Scale, report: &mut Report) {
 
     // All work on the very same blocks. The tracing program runs for every device's requests, so
     // the others are measured while no agent has it loaded.
-    let mut results = LOADS.map(|_| WAYS.map(|_| Samples::default()));
+    let mut results = WORKLOADS.map(|_| SETUPS.map(|_| Samples::default()));
     for round in 0..rounds {
-        // A Williams square: each way has each place, and follows each other way, equally often.
-        for way in [0, 1, 3, 2].map(|turn| WAYS[(round + turn) % WAYS.len()]) {
+        // A Williams square: each setup has each place, and follows each other one, equally often.
+        for setup in [0, 1, 3, 2].map(|turn| SETUPS[(round + turn) % SETUPS.len()]) {
             let mut measure = |path: &Path| {
-                for ((_, load), samples) in LOADS.iter().zip(&mut results) {
-                    samples[way as usize].add(fio(path, load, milliseconds));
+                for ((_, load), samples) in WORKLOADS.iter().zip(&mut results) {
+                    samples[setup as usize].add(fio(path, load, milliseconds));
                 }
             };
-            node.set("metrics.trace_latency", way == Way::Traced);
+            node.set("metrics.trace_latency", setup == Setup::Traced);
             node.restart_agent();
-            match way {
-                Way::Traced | Way::Untraced => {
+            match setup {
+                Setup::Traced | Setup::Untraced => {
                     blockagent_tests::retry(|| volume.stage()).expect("it is staged");
                     volume.publish().expect("it is published");
                     measure(&volume.target);
                     volume.tear_down();
                 }
-                Way::ByHand => {
+                Setup::Losetup => {
                     let disk = Disk::attach(&image, "--direct-io=on");
                     measure(&disk.device);
                     disk.detach();
                 }
-                Way::BackingFile => measure(&image),
+                Setup::BackingFile => measure(&image),
             }
         }
     }
 
-    for ((name, load), [traced, untraced, by_hand, file]) in LOADS.iter().zip(&results) {
+    for ((name, load), [traced, untraced, by_hand, file]) in WORKLOADS.iter().zip(&results) {
         report.figure(name, traced.median(), Target::None(" IOPS"));
         let what = format!("{name}: against losetup by hand");
         report.ratio(&what, traced, by_hand, AtLeast(1.0, "×"));

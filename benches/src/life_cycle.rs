@@ -6,7 +6,7 @@ use blockagent_tests::{Access, Csi, Disk, GIB, Scratch, Volume, kernel};
 use rustix::mount::mount_bind;
 
 use crate::Scale;
-use crate::references::Site;
+use crate::baselines::Baseline;
 use crate::report::Report;
 use crate::report::Target::{self, AtLeast, AtMost};
 use crate::samples::Samples;
@@ -17,12 +17,12 @@ pub fn run(scale: Scale, report: &mut Report) {
     for (filesystem, speed_up) in [("ext4", 5.0), ("xfs", 3.5)] {
         let (node, access) = (crate::node().start(), Access::Filesystem(filesystem));
         let disk = node.disk("disk", SIZE);
-        let site = Site::new(&node.scratch, &disk.device, filesystem);
+        let baseline = Baseline::new(&node.scratch, &disk.device, filesystem);
         let volume = node.disks().volume("disk", access);
 
         add_mounts(&node.scratch, 30);
         let what = format!("Life cycle, {filesystem}");
-        let [[ours, usual, floor]] = race([&volume], &site, scale.of(200));
+        let [[ours, usual, floor]] = time_interleaved([&volume], &baseline, scale.of(200));
         report.timings(&what, &[("through CSI", &ours), ("usual way", &usual), ("floor", &floor)]);
         report.ratio(
             &format!("{what}: faster than the usual way"),
@@ -44,7 +44,8 @@ pub fn run(scale: Scale, report: &mut Report) {
         busy.link("disk", &disk);
         add_mounts(&busy.scratch, scale.of(5000));
         let volumes = [&busy.disks().volume("disk", access), &volume];
-        let [[crowded, usual, floor], [ours, ..]] = race(volumes, &site, scale.of(50));
+        let [[crowded, usual, floor], [ours, ..]] =
+            time_interleaved(volumes, &baseline, scale.of(50));
         let what = format!("{what}, {} mounts", scale.of(5000));
         let csi = [("through CSI", &crowded), ("the same with 30 mounts", &ours)];
         report.timings(&what, &[csi, [("usual way", &usual), ("floor", &floor)]].concat());
@@ -58,7 +59,7 @@ pub fn run(scale: Scale, report: &mut Report) {
     }
 }
 
-/// The references run on a loop device of their own, since the driver's may not be ours to touch.
+/// The baselines run on a loop device of their own, since the driver's may not be ours to touch.
 pub fn of_another_driver(
     socket: &Path,
     kubelet_dir: &Path,
@@ -67,7 +68,7 @@ pub fn of_another_driver(
     report: &mut Report,
 ) {
     let (scratch, csi) = (Scratch::create(), Csi::new(socket, kubelet_dir));
-    let site = Site::new(&scratch, &Disk::new(&scratch, SIZE).device, "ext4");
+    let baseline = Baseline::new(&scratch, &Disk::new(&scratch, SIZE).device, "ext4");
     let volume = match &id {
         Some(id) => csi.volume(id, Access::EXT4),
         None => {
@@ -77,7 +78,7 @@ pub fn of_another_driver(
     // The one mode that every driver has.
     let volume = volume.with_mode(blockagent_tests::Mode::SingleNodeWriter);
     let what = format!("Life cycle, ext4, {}", socket.display());
-    let [[theirs, usual, floor]] = race([&volume], &site, scale.of(200));
+    let [[theirs, usual, floor]] = time_interleaved([&volume], &baseline, scale.of(200));
     report.timings(&what, &[("through CSI", &theirs), ("usual way", &usual), ("floor", &floor)]);
     report.ratio(&format!("{what}: faster than the usual way"), &usual, &theirs, Target::None("×"));
     report.ratio(&format!("{what}: against the floor"), &theirs, &floor, Target::None("×"));
@@ -92,16 +93,20 @@ pub fn cycle(volume: &Volume) {
 }
 
 /// Returns for each volume its times through CSI, and those of the usual way and the floor after it.
-fn race<const N: usize>(volumes: [&Volume; N], site: &Site, rounds: usize) -> [[Samples; 3]; N] {
+fn time_interleaved<const N: usize>(
+    volumes: [&Volume; N],
+    baseline: &Baseline,
+    rounds: usize,
+) -> [[Samples; 3]; N] {
     // The first of each formats, or warms the caches.
     volumes.into_iter().for_each(cycle);
-    site.usual_life_cycle();
+    baseline.usual_life_cycle();
     let mut samples = volumes.map(|_| <[Samples; 3]>::default());
     for _ in 0..rounds {
         for (volume, [csi, usual, floor]) in volumes.iter().zip(&mut samples) {
             csi.time(|| cycle(volume));
-            usual.time(|| site.usual_life_cycle());
-            floor.time(|| site.floor_life_cycle());
+            usual.time(|| baseline.usual_life_cycle());
+            floor.time(|| baseline.floor_life_cycle());
         }
     }
     samples

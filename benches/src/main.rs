@@ -3,12 +3,12 @@
 //! Each contender takes its turn within every round, on the same devices, so that a busy moment of
 //! the machine falls on all alike.
 
+mod baselines;
 mod copies;
 mod footprint;
 mod growth;
 mod io;
 mod life_cycle;
-mod references;
 mod report;
 mod samples;
 mod staging;

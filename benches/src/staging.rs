@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use blockagent_tests::{Access, Disk, GIB};
 
 use crate::Scale;
+use crate::baselines::Baseline;
 use crate::life_cycle::cycle;
-use crate::references::Site;
 use crate::report::Report;
 use crate::report::Target::{AtLeast, AtMost};
 use crate::samples::Samples;
@@ -26,9 +26,9 @@ pub fn first_stage(scale: Scale, report: &mut Report) {
             disk.remove();
 
             let disk = Disk::new(&node.scratch, 10 * GIB);
-            let site = Site::new(&node.scratch, &disk.device, filesystem);
-            usual.time(|| site.usual_stage());
-            site.usual_unstage();
+            let baseline = Baseline::new(&node.scratch, &disk.device, filesystem);
+            usual.time(|| baseline.usual_stage());
+            baseline.usual_unstage();
             disk.remove();
         }
         assert!(node.tools.runs().is_empty(), "the agent paid for the tests' wrappers");
@@ -47,10 +47,10 @@ pub fn all_at_once(scale: Scale, report: &mut Report) {
     let node = crate::node().start();
     let make = |index| {
         let id = format!("disk-{index}");
-        let site = Site::new(&node.scratch, &node.disk(&id, GIB).device, "ext4");
+        let baseline = Baseline::new(&node.scratch, &node.disk(&id, GIB).device, "ext4");
         let volume = node.disks().volume(&id, Access::EXT4);
         cycle(&volume);
-        (volume, site)
+        (volume, baseline)
     };
     let volumes: Vec<_> = (0..scale.of(128)).map(make).collect();
 
@@ -59,14 +59,14 @@ pub fn all_at_once(scale: Scale, report: &mut Report) {
         ours.time(|| at_once(&volumes, |(volume, _)| volume.bring_up()));
         at_once(&volumes, |(volume, _)| volume.tear_down());
         usual.time(|| {
-            at_once(&volumes, |(_, site)| {
-                site.usual_stage();
-                site.usual_publish();
+            at_once(&volumes, |(_, baseline)| {
+                baseline.usual_stage();
+                baseline.usual_publish();
             });
         });
-        for (_, site) in &volumes {
-            site.usual_unpublish();
-            site.usual_unstage();
+        for (_, baseline) in &volumes {
+            baseline.usual_unpublish();
+            baseline.usual_unstage();
         }
     }
     let what = format!("{} volumes staged and published at once", volumes.len());

@@ -12,15 +12,15 @@ use blockagent_tests::{Output, Scratch};
 use libblkid_rs::BlkidProbe;
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 
-/// A device, and the two folders that a reference mounts it on.
-pub struct Site {
+/// A device, and the two folders that a baseline mounts it on.
+pub struct Baseline {
     device: PathBuf,
     filesystem: &'static str,
     staging: PathBuf,
     target: PathBuf,
 }
 
-impl Site {
+impl Baseline {
     pub fn new(scratch: &Scratch, device: &Path, filesystem: &'static str) -> Self {
         let dir = |name| scratch.dir(&format!("reference{}/{name}", device.display()));
         Self { device: device.into(), filesystem, staging: dir("staging"), target: dir("target") }
