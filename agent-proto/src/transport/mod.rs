@@ -4,7 +4,6 @@ mod authority;
 mod calls;
 mod error;
 mod frame;
-mod huffman;
 mod limited;
 mod rewrite;
 

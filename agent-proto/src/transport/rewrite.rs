@@ -14,7 +14,6 @@ use super::frame::{
     CONTINUATION, END_HEADERS, END_STREAM, FRAME_HEADER_BYTES, FrameHeader, HEADERS, PADDED,
     PREFACE_BYTES, PRIORITY,
 };
-use super::huffman;
 
 const PRIORITY_BYTES: usize = 5;
 /// The protocol's defaults, which our servers do not raise.
@@ -124,9 +123,8 @@ impl Rewriter {
     }
 
     fn reencode_as_literals(&mut self, encoded: &[u8]) -> io::Result<Vec<u8>> {
-        let malformed = || protocol_error("a header block cannot be decoded");
-        let (plain, mut literals) = (huffman::expand(encoded).ok_or_else(malformed)?, Vec::new());
-        let decoded = self.decoder.decode_with_cb(&plain, |name, value| {
+        let mut literals = Vec::new();
+        let decoded = self.decoder.decode_with_cb(encoded, |name, value| {
             // One byte can stand for a whole table entry, so stop growing at the limit.
             if literals.len() <= MAX_BLOCK_BYTES {
                 let value = if *name == *b":authority" { b"localhost" } else { &*value };

@@ -163,13 +163,17 @@ proptest! {
                 block.extend(length.iter().chain(text));
             }
         }
-        let decode = |block: &[u8]| Rewriter::new().decoder.decode(block).ok();
+        // Leaves out the one field that the rewriter changes.
+        let decode = |block: &[u8]| {
+            let mut fields = Rewriter::new().decoder.decode(block).ok()?;
+            fields.retain(|(name, _)| name != b":authority");
+            Some(fields)
+        };
         prop_assert!(decode(&block).is_some());
         if let Some((at, byte)) = damage.filter(|_| !block.is_empty()) {
             *at.get_mut(&mut block) = byte;
         }
-        // The two differ only in that `expand` lets a string's padding bits be wrong.
-        let expanded = huffman::expand(&block).and_then(|plain| decode(&plain));
+        let expanded = Rewriter::new().reencode_as_literals(&block).ok().and_then(|plain| decode(&plain));
         prop_assert!(decode(&block).is_none_or(|fields| expanded == Some(fields)));
     }
 }
