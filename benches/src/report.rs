@@ -13,7 +13,7 @@ pub struct Report {
 pub enum Target {
     AtLeast(f64, &'static str),
     AtMost(f64, &'static str),
-    /// For information.
+    /// The figure has no target, and is only shown.
     None(&'static str),
 }
 

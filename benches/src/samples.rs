@@ -34,7 +34,7 @@ impl Samples {
         self.percentile(50)
     }
 
-    /// By nearest rank.
+    /// Uses the nearest-rank method.
     pub fn percentile(&self, percent: usize) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);

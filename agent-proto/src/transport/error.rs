@@ -36,7 +36,7 @@ impl TransportError {
                 _ => Self::Lost,
             });
         }
-        // The status of a truncated reply has no source error. The agent itself sends none of these.
+        // A truncated reply gives a status with no source. The agent itself sends none of these.
         let truncated = match status.code() {
             Code::Unknown | Code::Cancelled => true,
             Code::Internal => {

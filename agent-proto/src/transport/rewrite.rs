@@ -61,8 +61,8 @@ impl Rewriter {
         Self { decoder, passthrough_bytes: PREFACE_BYTES, frame: Vec::new(), block: None }
     }
 
-    /// Consumes some of `input`, never past the end of a frame, and returns how many bytes. An error
-    /// ends the connection.
+    /// Consumes some of `input`, never past the end of a frame, and returns how many bytes. An
+    /// error ends the connection.
     pub fn step(&mut self, input: &[u8], out: &mut Vec<u8>) -> io::Result<usize> {
         if self.passthrough_bytes > 0 {
             let used = self.passthrough_bytes.min(input.len());

@@ -58,7 +58,8 @@ impl Scrape {
         scrape
     }
 
-    /// Returns the busiest volume first. A volume that was staged meanwhile counts from zero, as its counters do.
+    /// Returns the busiest volume first. A volume that was staged meanwhile counts from zero, as
+    /// its counters do.
     pub fn since(&self, before: &Self, elapsed: Duration) -> Vec<VolumeStats> {
         let zero = Counters::default();
         let volume = |(id, now): (&String, &Counters)| {

@@ -97,7 +97,7 @@ impl<'a> Fixture<'a> {
     }
 }
 
-/// At a path that needs no script to prepare it, since a cut would make the script panic.
+/// Uses a path that needs no script to prepare it, since a cut would make the script panic.
 fn with_staging_path(volume: &Volume) -> Volume {
     let staging = volume.csi.kubelet_dir.join("plugins/kubernetes.io/csi").join(&volume.id);
     Volume { staging, ..volume.clone() }

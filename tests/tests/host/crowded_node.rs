@@ -73,7 +73,7 @@ impl Drop for ManyMounts {
     }
 }
 
-/// The mount table is the one cost that grows with the number of mounts, so this counts reads, not time.
+/// Only reading the mount table gets slower with more mounts, so this counts reads, not time.
 #[test]
 fn among_ten_thousand_churning_mounts_a_volumes_calls_never_read_the_mount_table() {
     let node = Node::start();
