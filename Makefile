@@ -60,7 +60,7 @@ bench: build-deps
 
 build-deps:
 	@command -v cargo >/dev/null \
-	    || { echo "cargo is not on PATH. Install Rust 1.89 or later: https://rustup.rs"; exit 1; }
+	    || { echo "cargo is not on PATH. Install Rust 1.95 or later: https://rustup.rs"; exit 1; }
 	$(call install_packages,$(BUILD_PACKAGES) $(RUN_PACKAGES))
 
 deps: build-deps

@@ -1,14 +1,13 @@
 //! Rewrites the `:authority` in the bytes that an HTTP/2 client sends.
 //!
 //! HPACK lets a header block refer to earlier ones, so one value cannot be patched in place. Every
-//! block is decoded, and sent on as plain literals that refer to nothing. Other frames pass as they
-//! are; flow control counts only DATA, so it is undisturbed.
+//! block is decoded, and sent on as literals that refer to no earlier block. Other frames pass as
+//! they are; flow control counts only DATA, so it is undisturbed.
 
 use std::io::{self, ErrorKind};
 use std::mem;
 
-use loona_hpack::Decoder;
-use loona_hpack::encoder::encode_integer;
+use compcol::hpack::{HpackDecoder, HpackEncoder};
 
 use super::frame::{
     CONTINUATION, END_HEADERS, END_STREAM, FRAME_HEADER_BYTES, FrameHeader, HEADERS, PADDED,
@@ -19,8 +18,9 @@ const PRIORITY_BYTES: usize = 5;
 /// The protocol's defaults, which our servers do not raise.
 const MAX_FRAME_BYTES: usize = 16 << 10;
 const MAX_TABLE_BYTES: usize = 4096;
-/// For a block as it arrives, frame headers included, and again once decoded. It is above h2's own
-/// limit, so that merely large metadata fails one call rather than the connection.
+/// For a block as it arrives, frame headers included, and again for its decoded header list, where
+/// each field counts 32 bytes extra. It is above h2's own limit, so that merely large metadata
+/// fails one call rather than the connection.
 const MAX_BLOCK_BYTES: usize = 32 << 10;
 
 /// A header block whose last frame has not come yet.
@@ -46,7 +46,7 @@ impl HeaderBlock {
 }
 
 pub struct Rewriter {
-    decoder: Decoder<'static>,
+    decoder: HpackDecoder,
     /// Bytes still to be passed on as they are.
     passthrough_bytes: usize,
     /// The start of a frame: its header, and for part of a header block its payload too.
@@ -56,8 +56,8 @@ pub struct Rewriter {
 
 impl Rewriter {
     pub fn new() -> Self {
-        let mut decoder = Decoder::new();
-        decoder.set_max_allowed_table_size(MAX_TABLE_BYTES);
+        // One byte can stand for a whole table entry, so the decoder itself must stop at the limit.
+        let decoder = HpackDecoder::with_limits(MAX_TABLE_BYTES, MAX_BLOCK_BYTES);
         Self { decoder, passthrough_bytes: PREFACE_BYTES, frame: Vec::new(), block: None }
     }
 
@@ -123,27 +123,20 @@ impl Rewriter {
     }
 
     fn reencode_as_literals(&mut self, encoded: &[u8]) -> io::Result<Vec<u8>> {
-        let mut literals = Vec::new();
-        let decoded = self.decoder.decode_with_cb(encoded, |name, value| {
-            // One byte can stand for a whole table entry, so stop growing at the limit.
-            if literals.len() <= MAX_BLOCK_BYTES {
-                let value = if *name == *b":authority" { b"localhost" } else { &*value };
-                write_literal(&name, value, &mut literals);
-            }
-        });
-        decoded.map_err(|error| {
-            protocol_error(&format!("a header block cannot be decoded: {error}"))
+        let mut fields = self.decoder.decode(encoded).map_err(|error| match error {
+            compcol::Error::OutputLimitExceeded => too_large(),
+            _ => protocol_error(&format!("a header block cannot be decoded: {error}")),
         })?;
-        if literals.len() > MAX_BLOCK_BYTES { Err(too_large()) } else { Ok(literals) }
-    }
-}
-
-/// RFC 7541, 6.2.2: without indexing, with a new name, and with no Huffman coding.
-fn write_literal(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
-    out.push(0);
-    for text in [name, value] {
-        out.extend(encode_integer(text.len(), 7));
-        out.extend(text);
+        for field in &mut fields {
+            if field.name == b":authority" {
+                field.value = b"localhost".to_vec();
+            }
+            // This makes it a never-indexed literal, so the server's dynamic table stays empty.
+            field.sensitive = true;
+        }
+        let mut encoder = HpackEncoder::new();
+        encoder.set_huffman(false);
+        Ok(encoder.encode(&fields))
     }
 }
 

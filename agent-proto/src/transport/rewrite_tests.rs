@@ -1,4 +1,6 @@
-use loona_hpack::Encoder;
+use compcol::hpack::{HeaderField, huffman};
+use loona_hpack::encoder::encode_integer;
+use loona_hpack::{Decoder, Encoder};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -155,8 +157,7 @@ proptest! {
             block.push(first);
             let count = if first == 0x82 { 0 } else { 1 + usize::from(first & 0xf == 0) };
             for (is_coded, text) in &strings[..count] {
-                let mut coded = Vec::new();
-                httlib_huffman::encode(text, &mut coded).unwrap();
+                let coded = huffman::encode(text);
                 let text = if *is_coded { &coded } else { text };
                 let mut length = encode_integer(text.len(), 7);
                 length[0] |= u8::from(*is_coded) << 7;
@@ -165,7 +166,9 @@ proptest! {
         }
         // Leaves out the one field that the rewriter changes.
         let decode = |block: &[u8]| {
-            let mut fields = Rewriter::new().decoder.decode(block).ok()?;
+            let mut decoder = Decoder::new();
+            decoder.set_max_allowed_table_size(MAX_TABLE_BYTES);
+            let mut fields = decoder.decode(block).ok()?;
             fields.retain(|(name, _)| name != b":authority");
             Some(fields)
         };
@@ -175,6 +178,44 @@ proptest! {
         }
         let expanded = Rewriter::new().reencode_as_literals(&block).ok().and_then(|plain| decode(&plain));
         prop_assert!(decode(&block).is_none_or(|fields| expanded == Some(fields)));
+    }
+
+    #[test]
+    fn arbitrary_blocks_never_panic(
+        // Runs of 0xff make integers that overflow, and the Huffman code's EOS symbol.
+        blocks in vec(vec(prop_oneof![any::<u8>(), 0..4u8, Just(0xff)], 0..40), 1..20),
+    ) {
+        for block in blocks {
+            reencode_every_prefix(&[], &block);
+        }
+    }
+
+    #[test]
+    fn mutated_blocks_never_panic(
+        fields in vec(("[a-c]{1,2}", "[a-b]|[ -~]{0,30}"), 1..8),
+        damage in vec(any::<(prop::sample::Index, u8)>(), 0..4),
+    ) {
+        let field = |(name, value): &(String, String)| HeaderField::new(name.as_ref(), value.as_ref());
+        let fields: Vec<_> = fields.iter().map(field).collect();
+        // The second block refers to the table entries that the first one makes.
+        let mut encoder = HpackEncoder::new();
+        let earlier = encoder.encode(&fields[..fields.len() / 2]);
+        let mut block = encoder.encode(&fields);
+        for (at, byte) in damage {
+            *at.get_mut(&mut block) = byte;
+        }
+        reencode_every_prefix(&earlier, &block);
+    }
+}
+
+/// Cuts `block` short at every length. Each is either refused or sent on as a valid block.
+fn reencode_every_prefix(earlier: &[u8], block: &[u8]) {
+    for length in 0..=block.len() {
+        let mut rewriter = Rewriter::new();
+        rewriter.reencode_as_literals(earlier).unwrap();
+        if let Ok(literals) = rewriter.reencode_as_literals(&block[..length]) {
+            Decoder::new().decode(&literals).unwrap();
+        }
     }
 }
 
@@ -198,6 +239,9 @@ fn broken_or_oversized_blocks_end_the_connection() {
     let then = |next: Vec<u8>| [frame(HEADERS, 0, 1, &[]), next].concat();
     let cases = [
         (amplifying_block(10_000), "over 32 KiB"),
+        (amplifying_block(8), "over 32 KiB"),
+        // Fields whose name and value are empty Huffman strings count 32 bytes each.
+        (frame(HEADERS, END_HEADERS, 1, &[0, 0x80, 0x80].repeat(1025)), "over 32 KiB"),
         (then(frame(CONTINUATION, 0, 1, &[]).repeat(4000)), "over 32 KiB"),
         (frame(HEADERS, 0, 1, &[0; MAX_FRAME_BYTES + 1]), "larger than"),
         (then(frame(DATA, 0, 1, &[])), "out of order"),
