@@ -10,7 +10,7 @@ use tonic::Status;
 use crate::client::at_least;
 use crate::csi::controller_client::ControllerClient;
 use crate::csi::node_client::NodeClient;
-use crate::{Access, Csi, Mode, csi, data};
+use crate::{Access, Csi, Mode, Source, csi, data};
 
 /// Holds only the arguments of its calls, so a changed copy makes a variant of them.
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ pub struct Volume {
     pub access: Access,
     pub mode: Mode,
     pub mount_flags: Vec<String>,
-    /// Of the publish. The stage's comes from `mode`.
+    /// NodePublishVolume's `readonly`. Whether the stage is read-only follows from `mode`.
     pub read_only: bool,
     pub volume_context: HashMap<String, String>,
     pub publish_context: HashMap<String, String>,
@@ -28,8 +28,30 @@ pub struct Volume {
     pub target: PathBuf,
 }
 
+impl Csi {
+    /// A handle on a volume that someone else made, such as a disk. Makes no call.
+    pub fn volume(&self, id: &str, access: Access) -> Volume {
+        Volume::new(self.clone(), id, access)
+    }
+
+    pub fn create(&self, name: &str, size: u64, access: Access) -> Result<Volume, Status> {
+        self.create_from(Source::Empty, name, size, access)
+    }
+
+    pub fn create_from(
+        &self,
+        source: Source,
+        name: &str,
+        size: u64,
+        access: Access,
+    ) -> Result<Volume, Status> {
+        let created = self.create_with(Self::create_request(source, name, size, access))?;
+        Ok(self.volume(&created.volume_id, access))
+    }
+}
+
 impl Volume {
-    pub(crate) fn new(csi: Csi, id: &str, access: Access) -> Self {
+    fn new(csi: Csi, id: &str, access: Access) -> Self {
         let hash = data::hash(id.as_bytes());
         let staging = csi.kubelet_dir.join("plugins/kubernetes.io/csi").join(match access {
             Access::Block => format!("volumeDevices/staging/pv-{hash:.12}"),
@@ -78,8 +100,8 @@ impl Volume {
         copy
     }
 
-    pub fn within(&self, deadline: Duration) -> Self {
-        Self { csi: self.csi.within(deadline), ..self.clone() }
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        Self { csi: self.csi.with_deadline(deadline), ..self.clone() }
     }
 
     pub fn capability(&self) -> csi::VolumeCapability {
@@ -221,7 +243,7 @@ impl Volume {
     }
 
     /// The size of the device or the filesystem, as the pod sees it.
-    pub fn size_seen(&self) -> u64 {
+    pub fn size_in_pod(&self) -> u64 {
         if self.access == Access::Block {
             return data::size(&self.target);
         }

@@ -14,27 +14,35 @@ const READ_BYTES: usize = 8 << 10;
 /// Wraps an accepted stream, and shows the server `:authority: localhost` in every request.
 ///
 /// On a Unix socket, kubelet's registration and gRPC's C core send the socket's percent-encoded
-/// path there. h2 finds that malformed and resets the stream before any layer above can mend it.
-pub struct AnyAuthority<S> {
+/// path there. h2 finds that malformed and resets the stream before any layer above can fix it.
+pub struct AuthorityRewriter<S> {
     stream: S,
-    rewriter: Rewriter,
+    rewriter: Option<Rewriter>,
     received: Vec<u8>,
     rewritten: Vec<u8>,
 }
 
-impl<S> AnyAuthority<S> {
+impl<S> AuthorityRewriter<S> {
     pub fn new(stream: S) -> Self {
-        Self { stream, rewriter: Rewriter::new(), received: Vec::new(), rewritten: Vec::new() }
+        Self { rewriter: Some(Rewriter::new()), ..Self::disabled(stream) }
+    }
+
+    /// Passes every byte through unchanged, without parsing it.
+    pub(super) fn disabled(stream: S) -> Self {
+        Self { stream, rewriter: None, received: Vec::new(), rewritten: Vec::new() }
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for AnyAuthority<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for AuthorityRewriter<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
+        let Some(rewriter) = &mut this.rewriter else {
+            return Pin::new(&mut this.stream).poll_read(cx, buf);
+        };
         // Nothing more is read or rewritten until the server has taken what is ready, which is
         // what bounds both buffers.
         while this.rewritten.is_empty() {
@@ -47,7 +55,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for AnyAuthority<S> {
                 }
                 this.received.extend_from_slice(chunk.filled());
             }
-            let used = this.rewriter.step(&this.received, &mut this.rewritten)?;
+            let used = rewriter.step(&this.received, &mut this.rewritten)?;
             this.received.drain(..used);
         }
         let count = buf.remaining().min(this.rewritten.len());
@@ -56,7 +64,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for AnyAuthority<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for AnyAuthority<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for AuthorityRewriter<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -86,7 +94,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for AnyAuthority<S> {
     }
 }
 
-impl<S: Connected> Connected for AnyAuthority<S> {
+impl<S: Connected> Connected for AuthorityRewriter<S> {
     type ConnectInfo = S::ConnectInfo;
 
     fn connect_info(&self) -> Self::ConnectInfo {

@@ -18,6 +18,8 @@ use rustix::mount::{MountFlags, mount, mount_bind};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
+use crate::http2::Connection;
+
 pub const OTHER_UID: u32 = SHIM_UID + 1;
 
 /// Runs `action` on a thread that has given up root for `uid`.
@@ -86,6 +88,22 @@ fn another_uid_gets_permission_denied_and_cannot_fill_the_log() {
 }
 
 #[test]
+fn the_authority_is_rewritten_only_for_a_uid_that_may_call() {
+    const POOL_STATUS: &str = "/blockagent.v1.Agent/GetPoolStatus";
+    const PROTOCOL_ERROR: u32 = 1;
+    let node = Node::start();
+    let [mut allowed, mut other] =
+        [SHIM_UID, OTHER_UID].map(|uid| as_uid(uid, || Connection::open(&node.api.path)));
+    allowed.start_call(POOL_STATUS);
+    assert_mentions(&allowed.read_reply(), &[node.pool_dir.to_str().unwrap()]);
+
+    // h2 resets the stream because it sees the socket's path, which the rewriter would replace.
+    other.begin_request(POOL_STATUS);
+    assert_eq!(other.read_reset(), PROTOCOL_ERROR);
+    other.ping();
+}
+
+#[test]
 fn wipe_and_forget_are_for_root_alone() {
     let node = Node::start();
     let disk = node.disk("data", 32 * MIB);
@@ -117,7 +135,8 @@ fn no_id_reaches_a_disk_that_root_has_not_made_eligible() {
     let paths = [&*disk.device, disk.device.file_name().unwrap().as_ref(), &link, &disk.image];
     for id in paths.map(|path| path.to_str().unwrap()).into_iter().chain(["../other/link"]) {
         let request = stage_request(id, &place, &[]);
-        let attempt = || stage(&node.api.within(Duration::from_millis(500)), request.clone());
+        let attempt =
+            || stage(&node.api.with_deadline(Duration::from_millis(500)), request.clone());
         node.assert_unchanged_by(|| retry(attempt)).refused(Code::NotFound, &[]);
     }
     assert_eq!(disk.digest(), before);
