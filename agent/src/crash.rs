@@ -2,7 +2,7 @@
 //! kernel or a record.
 //!
 //! With the `crash-points` feature, each point passed is appended to the file that
-//! `BLOCKAGENT_CRASH_LOG` names. A point is fatal if the file that `BLOCKAGENT_CRASH_FUSE` names
+//! `BLOCKAGENT_CRASH_LOG` names. A point is fatal if the file that `BLOCKAGENT_CRASH_AT` names
 //! holds its name and how often it is in the log, such as `mount.made 2`.
 //!
 //! `BLOCKAGENT_SHORTEN_TO_SECONDS` then also replaces the waits that no test should sit through.
@@ -29,11 +29,11 @@ pub fn point(name: &'static str) {
         log.and_then(|mut log| log.write_all(format!("{name}\n").as_bytes()))
             .expect("the crash log is writable");
     }
-    let is_burnt_down = read("BLOCKAGENT_CRASH_FUSE").is_some_and(|fuse| {
+    let is_fatal = read("BLOCKAGENT_CRASH_AT").is_some_and(|crash_at| {
         let log = read("BLOCKAGENT_CRASH_LOG").unwrap_or_default();
-        fuse == format!("{name} {}", log.lines().filter(|line| *line == name).count())
+        crash_at == format!("{name} {}", log.lines().filter(|line| *line == name).count())
     });
-    if is_burnt_down {
+    if is_fatal {
         kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
     }
 }

@@ -12,7 +12,7 @@ impl Threads {
         Self(Arc::new(Semaphore::new(most)))
     }
 
-    pub fn has_spare(&self) -> bool {
+    pub fn has_idle_thread(&self) -> bool {
         self.0.available_permits() > 0
     }
 

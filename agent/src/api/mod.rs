@@ -14,7 +14,7 @@ use tokio::net::UnixListener;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 
-use self::peer::Gate;
+use self::peer::AccessControl;
 use crate::doctor::Doctor;
 use crate::metrics::Metrics;
 use crate::ops::Runner;
@@ -34,11 +34,11 @@ impl Api {
         listener: UnixListener,
         allowed_uids: Vec<u32>,
     ) -> Result<(), tonic::transport::Error> {
-        let gate = Arc::new(Gate::new(&allowed_uids));
-        let connections = gate.accept(listener);
+        let access = Arc::new(AccessControl::new(&allowed_uids));
+        let connections = access.accept(listener);
         let server = AgentServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES);
         // The interceptor runs before a request's body is read.
-        let server = InterceptedService::new(server, move |request| gate.admit(request));
+        let server = InterceptedService::new(server, move |request| access.admit(request));
         Server::builder()
             .max_concurrent_streams(2048)
             .serve_with_incoming(server, connections)

@@ -37,7 +37,7 @@ struct Budget {
     calls: Arc<Semaphore>,
 }
 
-pub struct Gate {
+pub struct AccessControl {
     allowed_uids: Vec<u32>,
     root: Budget,
     allowed: Budget,
@@ -45,7 +45,7 @@ pub struct Gate {
     last_warning: Mutex<Option<Instant>>,
 }
 
-impl Gate {
+impl AccessControl {
     pub fn new(allowed_uids: &[u32]) -> Self {
         let budget = |connections, calls| Budget {
             connections: ConnectionLimit::new(connections),
@@ -66,10 +66,10 @@ impl Gate {
         listener: UnixListener,
     ) -> ReceiverStream<io::Result<LimitedStream>> {
         let (accepted, connections) = mpsc::channel(1);
-        let gate = Arc::clone(self);
+        let access = Arc::clone(self);
         tokio::spawn(async move {
             while !accepted.is_closed() {
-                match gate.accept_one(&listener).await {
+                match access.accept_one(&listener).await {
                     Ok(Some(stream)) => drop(accepted.send(Ok(stream)).await),
                     Ok(None) => {}
                     Err(error) => {

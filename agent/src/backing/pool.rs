@@ -10,7 +10,7 @@ use super::{Backing, Entry, Error, Record, Space};
 use crate::check::Check;
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::VolumeId;
-use crate::sys::{Doing, Failure, extents};
+use crate::sys::{Failure, IoContext, extents};
 
 /// [`Draft::estimate_copy_time`] copies this much at most.
 pub const COPY_SAMPLE_BYTES: u64 = 64 << 20;

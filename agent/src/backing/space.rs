@@ -26,8 +26,7 @@ pub struct Space {
 }
 
 impl Space {
-    /// The free space above the reserve.
-    pub fn spare(&self) -> u64 {
+    pub fn free_above_reserve(&self) -> u64 {
         self.free.saturating_sub(self.reserve)
     }
 
@@ -36,26 +35,30 @@ impl Space {
         let scaled = |bytes: u64| (bytes as f64 * self.overcommit) as u64;
         let holds = self.total.saturating_sub(self.reserve).saturating_sub(self.taken_by_others);
         let unprovisioned = scaled(holds).saturating_sub(self.provisioned);
-        if self.is_read_only { 0 } else { whole_mebibytes(unprovisioned.min(scaled(self.spare()))) }
+        if self.is_read_only {
+            0
+        } else {
+            whole_mebibytes(unprovisioned.min(scaled(self.free_above_reserve())))
+        }
     }
 
     pub fn available_preallocated(&self) -> u64 {
-        self.available().min(whole_mebibytes(self.writable()))
+        self.available().min(whole_mebibytes(self.free_for_data()))
     }
 
-    /// What is spare, less the little that a volume's own metadata takes.
-    pub(super) fn writable(&self) -> u64 {
-        self.spare().saturating_sub(self.spare() / 256 + (64 << 10))
+    /// The free space above the reserve, less the little that a volume's own metadata takes.
+    pub(super) fn free_for_data(&self) -> u64 {
+        self.free_above_reserve().saturating_sub(self.free_above_reserve() / 256 + (64 << 10))
     }
 
     /// Under a twentieth of the pool is left above the reserve.
     pub fn is_nearly_full(&self) -> bool {
-        self.spare() < self.total / 20
+        self.free_above_reserve() < self.total / 20
     }
 
     /// Under a tenth is left, so space that volumes no longer use is worth taking back.
     pub fn is_low(&self) -> bool {
-        self.spare() < self.total / 10
+        self.free_above_reserve() < self.total / 10
     }
 
     /// Writes to a sparse volume's holes fail, or are about to.
@@ -85,7 +88,9 @@ mod tests {
             let space =
                 Space { total, free, reserve, overcommit: 2.0, provisioned, ..Space::default() };
             assert_eq!(space.available(), available * GIB);
-            assert!(space.available_preallocated() <= space.spare().min(space.available()));
+            assert!(
+                space.available_preallocated() <= space.free_above_reserve().min(space.available())
+            );
         }
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 use std::{fmt, fs};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow};
 use blockagent_proto::{DEFAULT_SOCKET, size};
 use serde::de::{Error as _, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -161,16 +161,7 @@ impl Config {
     }
 
     fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
-            bail!("it is UTF-16 or binary. Save it as UTF-8");
-        }
-        let text = match str::from_utf8(bytes) {
-            Ok(text) => text.trim_start_matches('\u{feff}'),
-            Err(error) => {
-                let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-                bail!("line {line} is not UTF-8. Save the file as UTF-8");
-            }
-        };
+        let text = str::from_utf8(bytes).context("save it as UTF-8")?;
         toml::from_str(text).map_err(|error: toml::de::Error| {
             let hint = error.span().and_then(|span| pasting_hint(text, span.start));
             anyhow!("{error}{}", hint.unwrap_or_default())

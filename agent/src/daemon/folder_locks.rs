@@ -19,20 +19,22 @@ pub fn lock_folders(config: &Config) -> anyhow::Result<bool> {
     let earlier = fs::read_to_string(&pid_file).unwrap_or_default();
     let mut pids: Vec<_> = earlier.lines().map(|pid| (pid, is_dying(pid))).collect();
     pids.retain(|(_, dying)| dying.is_some());
-    let only_the_dying = !pids.is_empty() && pids.iter().all(|(_, dying)| *dying == Some(true));
+    let all_are_dying = !pids.is_empty() && pids.iter().all(|(_, dying)| *dying == Some(true));
 
     let mut folders = vec![(open(&private)?, private.clone())];
-    let marks = config.state_dir.join("disks");
+    let histories = config.state_dir.join("disks");
     // Teardown needs nothing in `state_dir`, so a fault there must not stop the agent.
-    match open(&config.state_dir).and_then(|_| open(&marks)) {
-        Ok(folder) => folders.push((folder, marks)),
+    match open(&config.state_dir).and_then(|_| open(&histories)) {
+        Ok(folder) => folders.push((folder, histories)),
         Err(error) => tracing::error!("{error:#}"),
     }
     let mut waits = false;
     for (folder, dir) in folders {
-        if sys::while_busy(|| folder.try_lock().or(Err(ErrorKind::ResourceBusy.into()))).is_ok() {
+        if sys::retry_while_busy(|| folder.try_lock().or(Err(ErrorKind::ResourceBusy.into())))
+            .is_ok()
+        {
             std::mem::forget(folder);
-        } else if only_the_dying {
+        } else if all_are_dying {
             waits = true;
             thread::spawn(move || folder.lock().map(|()| std::mem::forget(folder)));
         } else {

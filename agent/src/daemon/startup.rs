@@ -21,7 +21,7 @@ pub fn open_volumes(config: &Config, predecessor_is_stuck: bool) -> Result<Volum
     let freezer = Freezer::new(&private, Duration::from_secs_f64(config.pool.freeze_seconds));
     // This comes first, since writers are blocked until it is done.
     freezer.thaw_left_frozen()?;
-    loops::remove_leftovers();
+    loops::remove_leftover_devices();
 
     let inventory = Inventory::start(&config.devices.link_dir, &config.devices.allow)?;
     let disks = Disks::new(inventory, &config.state_dir);

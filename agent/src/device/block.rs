@@ -6,14 +6,14 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 
 use super::{DeviceNode, DeviceNumber, Error};
-use crate::sys::{self, Doing, Failure, direct};
+use crate::sys::{self, Failure, IoContext, direct};
 
 pub struct BlockDevice {
     pub node: DeviceNode,
     /// Read-only, because udevd probes a device again whenever a writer closes it.
     pub file: File,
-    /// What advice should call it. A loop device of ours may be another volume's by the time that
-    /// the advice is followed, so there this is the image.
+    /// The path to name in an error's advice. For a pool volume it is the image, because the loop
+    /// device may be another volume's by the time that an operator follows the advice.
     pub stable_path: PathBuf,
 }
 
@@ -40,13 +40,13 @@ impl BlockDevice {
         Self::open(&node.ok_or_else(missing)?).map(Some)
     }
 
-    /// Whether nothing has the device or any partition of it mounted, mapped or otherwise claimed.
-    /// Waits out a passing claim.
+    /// Whether nothing has the device or any partition of it mounted, mapped or open exclusively.
+    /// Retries briefly, since udev's probe also makes a device busy.
     pub fn can_open_exclusively(&self) -> Result<bool, Failure> {
-        let claim = || direct::reopen(&self.file, false, libc::O_EXCL).map(drop);
-        match sys::forks::open_exclusively(claim) {
+        let open = || direct::reopen(&self.file, false, libc::O_EXCL).map(drop);
+        match sys::forks::open_exclusively(open) {
             Err(error) if sys::is_busy(&error) => Ok(false),
-            claimed => claimed.map(|()| true).doing(format_args!("open {} exclusively", self.node)),
+            opened => opened.map(|()| true).doing(format_args!("open {} exclusively", self.node)),
         }
     }
 
@@ -68,7 +68,7 @@ impl BlockDevice {
     /// courtesy, so a udevd that is stalled while holding the lock delays it but cannot prevent it.
     pub fn lock_against_udev(&self) -> UdevLock<'_> {
         let lock = || self.file.try_lock().map_err(|_| io::ErrorKind::ResourceBusy.into());
-        if sys::while_busy(lock).is_err() {
+        if sys::retry_while_busy(lock).is_err() {
             tracing::warn!("going on without the lock on {}, which another process has", self.node);
         }
         UdevLock(self)

@@ -80,21 +80,21 @@ impl DeviceNode {
             .map(|name| format!("device/{name}/rescan_controller"))
             .chain(["device/rescan_controller".into(), "device/rescan".into()])
             .filter(|attribute| self.sysfs().join(attribute).exists())
-            .try_for_each(|attribute| self.set(&attribute, 1))
+            .try_for_each(|attribute| self.set_attribute(&attribute, 1))
     }
 }
 
 fn read_identity(node: &DeviceNode) -> io::Result<Identity> {
-    let optional = |attribute| node.text(attribute).map(Option::unwrap_or_default);
+    let optional = |attribute| node.attribute(attribute).map(Option::unwrap_or_default);
     let required =
-        |attribute| node.text(attribute)?.ok_or(io::Error::from(io::ErrorKind::NotFound));
+        |attribute| node.attribute(attribute)?.ok_or(io::Error::from(io::ErrorKind::NotFound));
     if node.name.starts_with("nvme") {
         let (model, serial) = (required("device/model")?, required("device/serial")?);
         let (kind, id) = nvme_id(&model, &serial, &required("nsid")?);
         Ok(Identity { kind, id, model, serial, wwid: optional("wwid")? })
     } else if node.name.starts_with("vd") {
         let serial = required("serial")?;
-        let id = prefixed("virtio", &serial);
+        let id = id_with_prefix("virtio", &serial);
         Ok(Identity { kind: DiskKind::Virtio, id, serial, ..Identity::default() })
     } else if node.name.starts_with("sd") {
         let wwid = match optional("device/wwid") {
@@ -104,7 +104,7 @@ fn read_identity(node: &DeviceNode) -> io::Result<Identity> {
             }
             wwid => wwid?,
         };
-        let (id, model) = (prefixed("wwid", &wwid), optional("device/model")?);
+        let (id, model) = (id_with_prefix("wwid", &wwid), optional("device/model")?);
         Ok(Identity { kind: DiskKind::Scsi, id, model, wwid, ..Identity::default() })
     } else {
         Ok(Identity::default())
@@ -113,22 +113,22 @@ fn read_identity(node: &DeviceNode) -> io::Result<Identity> {
 
 fn nvme_id(model: &str, serial: &str, namespace: &str) -> (DiskKind, Option<VolumeId>) {
     if let (EBS_MODEL, Some(digits)) = (model, serial.strip_prefix("vol")) {
-        return (DiskKind::Ebs, prefixed("vol", digits.trim_start_matches('-')));
+        return (DiskKind::Ebs, id_with_prefix("vol", digits.trim_start_matches('-')));
     }
     let kind = if model == INSTANCE_STORE_MODEL { DiskKind::InstanceStore } else { DiskKind::Nvme };
     match namespace {
         _ if serial.is_empty() => (kind, None),
-        "1" => (kind, prefixed("nvme", serial)),
-        _ => (kind, prefixed("nvme", &format!("{serial}-n{namespace}"))),
+        "1" => (kind, id_with_prefix("nvme", serial)),
+        _ => (kind, id_with_prefix("nvme", &format!("{serial}-n{namespace}"))),
     }
 }
 
-fn prefixed(prefix: &str, text: &str) -> Option<VolumeId> {
-    (!text.is_empty()).then(|| VolumeId::new(format!("{prefix}-{}", plain(text))))
+fn id_with_prefix(prefix: &str, text: &str) -> Option<VolumeId> {
+    (!text.is_empty()).then(|| VolumeId::new(format!("{prefix}-{}", sanitize(text))))
 }
 
-/// Hardware pads and punctuates freely; an id has to be typed.
-pub(super) fn plain(text: &str) -> String {
+/// Replaces each run of spaces and punctuation with `_`, so that people can type the id.
+pub(super) fn sanitize(text: &str) -> String {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '.'));
     words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_")
 }

@@ -10,7 +10,7 @@ const MAGIC: u32 = 0x3C23_B510;
 const MAX_BINS: u64 = 64;
 const BIN_BYTES: usize = 24;
 
-/// Since the volume was attached. Times are in microseconds.
+/// The counts since the volume was attached. Times are in microseconds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Statistics {
     pub read: Direction,
@@ -32,9 +32,9 @@ pub struct Direction {
 }
 
 impl DeviceNode {
-    /// Of a whole disk.
+    /// Whether this whole disk is an EBS volume.
     pub fn is_ebs(&self) -> bool {
-        self.text("device/model").is_ok_and(|model| model.as_deref() == Some(EBS_MODEL))
+        self.attribute("device/model").is_ok_and(|model| model.as_deref() == Some(EBS_MODEL))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Which disk has which id.
+//! The list of disks, and the lookup of a disk by its id.
 //!
 //! The watcher keeps a list of the disks with hardware behind them. Links are read when asked for.
 
@@ -9,26 +9,26 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::watch;
 
-use super::disk::{Identity, plain};
+use super::disk::{Identity, sanitize};
 use super::watcher::Watcher;
 use super::{DeviceInstance, DeviceNode, Disk, DiskKind, Error, Ineligible, node, nvme};
 use crate::id::{Kind, VolumeId};
 use crate::lock;
-use crate::sys::{Doing, Failure, if_exists};
+use crate::sys::{Failure, IoContext, if_exists};
 
 const BY_ID: &str = "/dev/disk/by-id";
 
-type Scanned = (DeviceInstance, Result<Disk, Ineligible>);
+type ScanResult = (DeviceInstance, Result<Disk, Ineligible>);
 
 pub struct Inventory {
     link_dir: PathBuf,
     allow: Vec<String>,
-    hardware: Mutex<Arc<[Scanned]>>,
+    hardware: Mutex<Arc<[ScanResult]>>,
     changes: watch::Sender<()>,
     pub watcher: Watcher,
 }
 
-/// A disk under one id, for showing.
+/// One row of `blockctl devices`. A disk with several ids has a row for each.
 pub struct Listing {
     pub id: Option<VolumeId>,
     /// `None` for a link that leads nowhere. The disk may have left since the last scan.
@@ -67,10 +67,10 @@ impl Inventory {
 
     /// The one eligible disk that has this id.
     pub fn find(&self, id: &VolumeId) -> Result<Disk, Error> {
-        self.find_among(&self.scanned(), id)
+        self.find_among(&self.last_scan(), id)
     }
 
-    fn find_among(&self, scanned: &[Scanned], id: &VolumeId) -> Result<Disk, Error> {
+    fn find_among(&self, scanned: &[ScanResult], id: &VolumeId) -> Result<Disk, Error> {
         let linked = self.follow_link(id)?;
         let mut matches = linked.iter().chain(
             scanned
@@ -101,7 +101,7 @@ impl Inventory {
 
     pub fn list(&self) -> Vec<Listing> {
         // Every row is judged by the same scan, though the watcher may make another meanwhile.
-        let scanned = self.scanned();
+        let scanned = self.last_scan();
         let listing = |id, disk: Option<&Disk>, linked| self.listing(&scanned, id, disk, linked);
         let links = node::entries(&self.link_dir).unwrap_or_default().into_iter().map(|name| {
             let id = VolumeId::new(name);
@@ -124,7 +124,7 @@ impl Inventory {
 
     fn listing(
         &self,
-        scanned: &[Scanned],
+        scanned: &[ScanResult],
         id: Option<VolumeId>,
         disk: Option<&Disk>,
         linked: bool,
@@ -148,15 +148,18 @@ impl Inventory {
         };
         let mut nodes = DeviceNode::all(|name| !is_virtual(name))?;
         // The paths of a multipath NVMe namespace are hidden behind the one device that is used.
-        nodes.retain(|node| node.value("hidden") != Some(1));
+        nodes.retain(|node| node.numeric_attribute("hidden") != Some(1));
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
 
         let scan = |node: &DeviceNode| {
             let instance = node.instance();
-            let disk = self.known(&instance).map(Ok).or_else(|| self.meet(&instance))?;
+            let disk = self
+                .already_identified(&instance)
+                .map(Ok)
+                .or_else(|| self.identify_new_disk(&instance))?;
             Some((instance, disk))
         };
-        let scanned: Arc<[Scanned]> = nodes.iter().filter_map(scan).collect();
+        let scanned: Arc<[ScanResult]> = nodes.iter().filter_map(scan).collect();
         // For want of descriptors or memory, a disk that is there can look as if it had left.
         let identified = scanned.iter().filter(|(_, disk)| disk.is_ok()).count();
         *lock(&self.hardware) = scanned;
@@ -164,32 +167,32 @@ impl Inventory {
         Ok(identified == nodes.len())
     }
 
-    fn meet(&self, instance: &DeviceInstance) -> Option<Result<Disk, Ineligible>> {
+    fn identify_new_disk(&self, instance: &DeviceInstance) -> Option<Result<Disk, Ineligible>> {
         Some(Disk::read(instance)?.inspect(|disk| {
             if let Some(id) = &disk.identity.id {
                 tracing::info!(volume_id = %id, "found {}", disk.node);
             }
             if disk.identity.kind == DiskKind::Ebs {
                 let changes = self.changes.clone();
-                nvme::learn_attach_name(disk, move || changes.send_replace(()));
+                nvme::read_attach_name_in_background(disk, move || changes.send_replace(()));
             }
         }))
     }
 
-    fn scanned(&self) -> Arc<[Scanned]> {
+    fn last_scan(&self) -> Arc<[ScanResult]> {
         lock(&self.hardware).clone()
     }
 
-    fn known(&self, instance: &DeviceInstance) -> Option<Disk> {
-        let scanned = self.scanned();
+    fn already_identified(&self, instance: &DeviceInstance) -> Option<Disk> {
+        let scanned = self.last_scan();
         let (_, disk) = scanned.iter().find(|(known, _)| known == instance)?;
         disk.as_ref().ok().cloned()
     }
 
-    /// `None` if it has left.
+    /// `None` if the disk has been detached.
     fn disk_at(&self, node: &DeviceNode) -> Option<Result<Disk, Ineligible>> {
         let instance = node.instance();
-        self.known(&instance).map(Ok).or_else(|| Disk::read(&instance))
+        self.already_identified(&instance).map(Ok).or_else(|| Disk::read(&instance))
     }
 
     fn allows(&self, disk: &Disk) -> bool {
@@ -238,18 +241,18 @@ impl Inventory {
 /// While udevd is stalled, a by-id link can lead to whichever disk took over the old one's name.
 fn is_stale_by_id(via: &Path, identity: &Identity) -> bool {
     let Ok(name) = via.strip_prefix(BY_ID) else { return false };
-    let name = plain(&name.to_string_lossy()).to_lowercase();
+    let name = sanitize(&name.to_string_lossy()).to_lowercase();
     let wwid = identity.wwid.split_once('.').map_or("", |(_, digits)| digits);
     // udev names these links after the serial or the WWID, which ends with the serial if it is text.
-    let marks = [&identity.serial, wwid, wwid.split_whitespace().last().unwrap_or_default()];
-    let marks = marks.map(|mark| plain(mark).to_lowercase());
-    let mut marks = marks.iter().filter(|mark| !mark.is_empty()).peekable();
-    let ends_name = |mark: &String| {
+    let suffixes = [&identity.serial, wwid, wwid.split_whitespace().last().unwrap_or_default()];
+    let suffixes = suffixes.map(|suffix| sanitize(suffix).to_lowercase());
+    let mut suffixes = suffixes.iter().filter(|suffix| !suffix.is_empty()).peekable();
+    let is_end_of_name = |suffix: &String| {
         // NVMe links may add the namespace.
         let stem = name.rsplit_once('_').map_or("", |(stem, _)| stem);
-        name.ends_with(mark) || stem.ends_with(mark)
+        name.ends_with(suffix) || stem.ends_with(suffix)
     };
-    marks.peek().is_some() && !marks.any(ends_name)
+    suffixes.peek().is_some() && !suffixes.any(is_end_of_name)
 }
 
 /// `*` stands for any text.

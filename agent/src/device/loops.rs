@@ -8,7 +8,7 @@ use loopdev::{LoopControl, LoopDevice};
 use super::{BlockDevice, DeviceNode};
 use crate::crash;
 pub use crate::sys::loops::{Settings, Status};
-use crate::sys::{self, Doing, Failure, loops};
+use crate::sys::{self, Failure, IoContext, loops};
 
 /// A loop device whose queue settings we change is made for the purpose, from this index up, and
 /// removed afterwards: the settings would outlive a detach.
@@ -40,7 +40,7 @@ pub fn all_attached() -> Result<Vec<DeviceNode>, Failure> {
 }
 
 /// The first of `nodes` that is attached and passes `wanted`, held open so that it stays so.
-pub fn open_first(
+pub fn open_first_matching(
     nodes: impl IntoIterator<Item = DeviceNode>,
     wanted: impl Fn(&Status) -> bool,
 ) -> Result<Option<(BlockDevice, Status)>, Failure> {
@@ -76,7 +76,7 @@ pub fn attach(
         };
         let path = free.path().ok_or(io::ErrorKind::NotFound)?;
         let node = path.file_name().and_then(|name| DeviceNode::named(name.to_str()?));
-        if node.as_ref().is_some_and(is_leftover) {
+        if node.as_ref().is_some_and(is_free_without_discard) {
             return Ok(None);
         }
         let file = File::options().read(true).write(!settings.read_only).open(&path)?;
@@ -90,7 +90,7 @@ pub fn attach(
             Ok(Some(attached)) => break attached,
             // It would be offered again for as long as someone has it open, so make a device.
             Ok(None) => {
-                remove_leftovers();
+                remove_leftover_devices();
                 (dedicated, tries) = (true, tries + 1);
                 continue;
             }
@@ -125,14 +125,14 @@ pub fn detach(device: BlockDevice) -> Result<(), Error> {
     drop(device);
     crash::point("loop.detached");
     let busy = || Err(io::ErrorKind::ResourceBusy.into());
-    if sys::while_busy(|| if state() == attached { busy() } else { Ok(()) }).is_err() {
+    if sys::retry_while_busy(|| if state() == attached { busy() } else { Ok(()) }).is_err() {
         return Err(Error::StillInUse(node));
     }
     if dedicated {
         // It stays busy if someone else has attached it already, and is then theirs.
         let remove =
             || if backing_path(&node).is_some() { Ok(()) } else { loops::remove(index(&node)) };
-        if let Err(error) = sys::while_busy(remove) {
+        if let Err(error) = sys::retry_while_busy(remove) {
             tracing::warn!("cannot remove {node}: {error}");
         }
         crash::point("loop.removed");
@@ -143,7 +143,7 @@ pub fn detach(device: BlockDevice) -> Result<(), Error> {
 /// Does nothing unless the device is dedicated, since the setting would outlive a detach.
 pub fn disable_discard(node: &DeviceNode) -> Result<(), Failure> {
     if is_dedicated(node) {
-        node.set(DISCARD_LIMIT, 0)?;
+        node.set_attribute(DISCARD_LIMIT, 0)?;
         crash::point("loop.discard_off");
     }
     Ok(())
@@ -161,20 +161,20 @@ pub fn refresh_size(device: &BlockDevice) -> Result<(), Failure> {
 
 /// Removes the free devices whose discard we have turned off, which newer kernels cannot turn on
 /// again. One is left if the agent is killed just after a detach, or if someone else detaches it.
-pub fn remove_leftovers() {
+pub fn remove_leftover_devices() {
     for node in DeviceNode::all(|name| name.starts_with("loop")).unwrap_or_default() {
-        if is_leftover(&node) {
+        if is_free_without_discard(&node) {
             // This fails, as it should, if someone has it open.
             drop(loops::remove(index(&node)));
         }
     }
 }
 
-fn is_leftover(node: &DeviceNode) -> bool {
+fn is_free_without_discard(node: &DeviceNode) -> bool {
     is_dedicated(node)
         && backing_path(node).is_none()
-        && node.value(DISCARD_LIMIT) == Some(0)
-        && node.value("queue/discard_max_hw_bytes") != Some(0)
+        && node.numeric_attribute(DISCARD_LIMIT) == Some(0)
+        && node.numeric_attribute("queue/discard_max_hw_bytes") != Some(0)
 }
 
 fn is_dedicated(node: &DeviceNode) -> bool {
@@ -182,7 +182,7 @@ fn is_dedicated(node: &DeviceNode) -> bool {
 }
 
 pub fn backing_path(node: &DeviceNode) -> Option<String> {
-    node.text("loop/backing_file").ok().flatten().filter(|path| !path.is_empty())
+    node.attribute("loop/backing_file").ok().flatten().filter(|path| !path.is_empty())
 }
 
 fn index(node: &DeviceNode) -> u32 {

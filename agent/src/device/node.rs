@@ -7,7 +7,7 @@ use std::{fmt, fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::sys::{self, Doing, Failure, if_exists};
+use crate::sys::{self, Failure, IoContext, if_exists};
 
 /// sysfs counts in these, whatever the device's own sector size.
 pub(super) const SYSFS_SECTOR: u64 = 512;
@@ -94,45 +94,46 @@ impl DeviceNode {
     }
 
     /// An attribute without its padding; `None` if the device has no such attribute.
-    pub fn text(&self, attribute: &str) -> io::Result<Option<String>> {
+    pub fn attribute(&self, attribute: &str) -> io::Result<Option<String>> {
         if_exists(sys::read_attribute(format!("/sys/dev/block/{}/{attribute}", self.number)))
     }
 
-    pub fn value(&self, attribute: &str) -> Option<u64> {
-        self.text(attribute).ok()??.parse().ok()
+    pub fn numeric_attribute(&self, attribute: &str) -> Option<u64> {
+        self.attribute(attribute).ok()??.parse().ok()
     }
 
-    pub fn set(&self, attribute: &str, value: u64) -> Result<(), Failure> {
+    pub fn set_attribute(&self, attribute: &str, value: u64) -> Result<(), Failure> {
         let written = fs::write(self.sysfs().join(attribute), value.to_string());
         written.doing(format_args!("set {attribute} of {self}"))
     }
 
     /// Zero for a device that has gone, and for a loop device with nothing attached.
     pub fn size(&self) -> u64 {
-        self.value("size").unwrap_or(0) * SYSFS_SECTOR
+        self.numeric_attribute("size").unwrap_or(0) * SYSFS_SECTOR
     }
 
     pub fn is_read_only(&self) -> bool {
-        self.value("ro") == Some(1)
+        self.numeric_attribute("ro") == Some(1)
     }
 
     pub fn instance(&self) -> DeviceInstance {
         // Linux 5.14 has no diskseq. But sysfs gives each folder a new inode number, and makes a
         // disk's folder when it is plugged, and a loop device's `loop` when it is attached.
         let inode = |folder| Some(fs::metadata(self.sysfs().join(folder)).ok()?.ino());
-        let sequence = (self.value("diskseq").or_else(|| self.value("../diskseq")))
-            .or_else(|| ["loop", "../loop", "."].into_iter().find_map(inode));
+        let sequence =
+            (self.numeric_attribute("diskseq").or_else(|| self.numeric_attribute("../diskseq")))
+                .or_else(|| ["loop", "../loop", "."].into_iter().find_map(inode));
         DeviceInstance { name: self.name.clone(), number: self.number, sequence }
     }
 
     /// Zero for a whole disk.
     pub fn partition_number(&self) -> u32 {
-        self.value("partition").unwrap_or(0) as u32
+        self.numeric_attribute("partition").unwrap_or(0) as u32
     }
 
     /// The disk that this is a partition of, or else itself.
     pub fn whole(&self) -> Self {
-        let parent = || Self::numbered(self.text("../dev").ok()??.parse().ok()?);
+        let parent = || Self::numbered(self.attribute("../dev").ok()??.parse().ok()?);
         (self.partition_number() != 0).then(parent).flatten().unwrap_or_else(|| self.clone())
     }
 
@@ -147,7 +148,7 @@ impl DeviceNode {
     /// The devices stacked on this one, such as `dm-0 (vg-data)`.
     pub fn holders(&self) -> Vec<String> {
         let names = entries(&self.sysfs().join("holders")).unwrap_or_default();
-        let describe = |name: String| match self.text(&format!("holders/{name}/dm/name")) {
+        let describe = |name: String| match self.attribute(&format!("holders/{name}/dm/name")) {
             Ok(Some(mapped)) => format!("{name} ({mapped})"),
             _ => name,
         };
@@ -156,16 +157,17 @@ impl DeviceNode {
 
     /// The fields of its `stat` file, which are those of `/proc/diskstats`.
     pub fn counters(&self) -> Option<Vec<u64>> {
-        parse_counters(&self.text("stat").ok()??)
+        parse_counters(&self.attribute("stat").ok()??)
     }
 
     /// Sectors written or discarded so far. `None` if a write is under way, or none are counted.
     pub fn sectors_written_if_idle(&self) -> Option<u64> {
         // In this order, a write that ends between the two reads is still seen by one of them.
-        let in_flight = self.text("inflight").ok()??;
+        let in_flight = self.attribute("inflight").ok()??;
         let settled = in_flight.split_whitespace().nth(1) == Some("0");
-        let counters =
-            self.counters().filter(|_| settled && self.value("queue/iostats") == Some(1))?;
+        let counters = self
+            .counters()
+            .filter(|_| settled && self.numeric_attribute("queue/iostats") == Some(1))?;
         Some(counters.get(6)? + counters.get(13)?)
     }
 }

@@ -8,7 +8,7 @@ use crate::sys::nvme::identify_controller;
 const AMAZON: u16 = 0x1D0F;
 
 /// Asks for the disk's attach name on a thread of its own, as EBS commands may have no timeout.
-pub(super) fn learn_attach_name(disk: &Disk, then: impl FnOnce() + Send + 'static) {
+pub(super) fn read_attach_name_in_background(disk: &Disk, then: impl FnOnce() + Send + 'static) {
     let disk = disk.clone();
     let ask = move || {
         let page = disk.open().ok().and_then(|device| identify_controller(&device.file).ok());

@@ -11,14 +11,14 @@ use crate::sys;
 #[derive(Clone, Debug)]
 pub struct DeviceStats {
     pub size: u64,
-    /// For a loop device.
+    /// Only a loop device has this.
     pub direct_io: bool,
     /// The fields of its `stat` file.
     pub counters: Vec<u64>,
 }
 
 impl DeviceInstance {
-    /// Even a hung device has one. `None` if it has gone.
+    /// Reads only sysfs, so a hung device does not block it. `None` if the device has gone.
     pub fn stats(&self) -> Option<DeviceStats> {
         // Finding the folder costs more than reading a file in it, so that is done once.
         let folder = open(self.last_seen().sysfs(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());

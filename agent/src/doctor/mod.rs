@@ -35,9 +35,9 @@ impl Doctor {
     /// Otherwise it reports the tools' last results.
     pub fn check_node(&self, volumes: &Volumes, run_tools: bool) -> Vec<Check> {
         if run_tools {
-            static TRYING: Mutex<()> = Mutex::new(());
-            let _one_at_a_time = lock(&TRYING);
-            volumes.tools.programs.try_all(&Filesystem::all_tools());
+            static CHECKING: Mutex<()> = Mutex::new(());
+            let _one_at_a_time = lock(&CHECKING);
+            volumes.tools.programs.check_all(&Filesystem::all_tools());
         }
         let mut checks = vec![kernel(), system_calls()];
         checks.extend(capabilities());
@@ -145,7 +145,7 @@ fn driver(filesystem: Filesystem) -> Check {
 
 fn tool(volumes: &Volumes, tool: Tool) -> Option<Check> {
     let name = format!("tool {tool}");
-    Some(match volumes.tools.programs.last_trial(tool)? {
+    Some(match volumes.tools.programs.last_check(tool)? {
         Ok(program) => {
             let (major, minor) = program.version;
             Check::passed(name, format!("{} runs, version {major}.{minor}", program.path.display()))

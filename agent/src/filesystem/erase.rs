@@ -7,7 +7,7 @@ use super::{marker, scan, signature};
 use crate::crash;
 use crate::device::BlockDevice;
 use crate::sys::direct::BLOCK;
-use crate::sys::{Doing, Failure};
+use crate::sys::{Failure, IoContext};
 
 /// One signature can hide the next, and ZFS has one in each of several hundred blocks.
 const MAX_ROUNDS: usize = 1024;

@@ -11,7 +11,7 @@ use super::{
 };
 use super::{marker, verdict};
 use crate::crash;
-use crate::sys::Doing;
+use crate::sys::IoContext;
 use crate::sys::direct::BLOCK;
 use crate::tool::Program;
 

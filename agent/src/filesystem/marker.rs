@@ -19,7 +19,7 @@ use super::{CRC32C, Filesystem, Intent, MIB, field};
 use crate::crash;
 use crate::device::BlockDevice;
 use crate::sys::direct::{BLOCK, Buffer};
-use crate::sys::{Doing, Failure};
+use crate::sys::{Failure, IoContext};
 
 const MAGIC: &[u8; 16] = b"blockagent-mkfs1";
 

@@ -6,7 +6,7 @@ use super::direct_file::DirectFile;
 use super::{Error, Filesystem, Superblock, evidence};
 use crate::device::BlockDevice;
 use crate::id::VolumeId;
-use crate::sys::{self, Doing, Failure};
+use crate::sys::{self, Failure, IoContext};
 use crate::tool::{self, Exit, Program, Tool, Tools};
 
 pub struct UnmountedDevice<'a> {

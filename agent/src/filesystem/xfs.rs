@@ -10,7 +10,7 @@ use super::scan::Backup;
 use super::{CRC32C, Error, Filesystem, MIB, MountedFilesystem, field};
 use crate::sys::direct::is_zero;
 use crate::sys::fs::XfsGeometry;
-use crate::sys::{self, Doing, Failure};
+use crate::sys::{self, Failure, IoContext};
 use crate::tool::Tool;
 
 pub const XFS: Filesystem = Filesystem(&Xfs);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Counts each completed block request of a followed disk into that disk's histograms.
+// Counts each completed block request of a traced disk into that disk's histograms.
 //
 // The kernel stamps a request when it makes it, so one tracepoint is enough. Nothing is kept for
 // each request: there is no table to overflow, and a requeue needs no handling.
@@ -50,30 +50,30 @@ static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)
 static u64 (*const bpf_ktime_get_ns)(void) = (void *)5;
 
 // program.rs has the same numbers and layout, and the loader checks the size.
-enum { OPERATIONS = 4, BOUNDS = 22, FIRST_BOUND_NS = 16000, MOST_DISKS = 4096 };
+enum { OPERATIONS = 4, BOUNDS = 22, FIRST_BOUND_NS = 16000, MAX_DISKS = 4096 };
 
-struct tally {
+struct operation_stats {
     u64 nanoseconds;
     u64 errors;
     // Each bound is twice the one before. The last bucket has none.
     u64 buckets[BOUNDS + 1];
 };
 
-struct followed {
+struct traced_disk {
     // The volume's part of the disk.
     u64 first_sector;
     u64 end_sector;
     // By REQ_OP.
-    struct tally tallies[OPERATIONS];
+    struct operation_stats operations[OPERATIONS];
 };
 
 // The loader reads a map's settings from the types of these fields.
 struct {
     int (*type)[BPF_MAP_TYPE_HASH];
     int (*map_flags)[BPF_F_NO_PREALLOC];
-    int (*max_entries)[MOST_DISKS];
+    int (*max_entries)[MAX_DISKS];
     u64 *key;
-    struct followed *value;
+    struct traced_disk *value;
 } disks SECTION(".maps");
 
 // The first program leaves each request's token here, for the second to find a moment later.
@@ -117,9 +117,9 @@ static INLINE int count(const u64 *arguments, const int is_first) {
         return 0;
     }
     const u64 key = key_of(disk);
-    struct followed *followed = bpf_map_lookup_elem(&disks, &key);
+    struct traced_disk *traced = bpf_map_lookup_elem(&disks, &key);
     const u64 operation = request->cmd_flags & REQ_OP_MASK;
-    if (!followed || operation >= OPERATIONS) {
+    if (!traced || operation >= OPERATIONS) {
         return 0;
     }
 
@@ -130,8 +130,8 @@ static INLINE int count(const u64 *arguments, const int is_first) {
         // With the queue's iostats off, a request has no `part`, and its stamp may be stale.
         const int is_stamped = request->part != 0;
         const u64 sector = request->__sector;
-        if (!is_last_part || !is_stamped || sector < followed->first_sector ||
-            sector >= followed->end_sector) {
+        if (!is_last_part || !is_stamped || sector < traced->first_sector ||
+            sector >= traced->end_sector) {
             return 0;
         }
     }
@@ -153,11 +153,11 @@ static INLINE int count(const u64 *arguments, const int is_first) {
     const u64 now = bpf_ktime_get_ns();
     // This clock is read without a lock, and can be a little behind the stamp's.
     const u64 took = now > started ? now - started : 0;
-    struct tally *tally = &followed->tallies[operation];
-    __sync_fetch_and_add(&tally->buckets[bucket_of(took)], 1);
-    __sync_fetch_and_add(&tally->nanoseconds, took);
+    struct operation_stats *stats = &traced->operations[operation];
+    __sync_fetch_and_add(&stats->buckets[bucket_of(took)], 1);
+    __sync_fetch_and_add(&stats->nanoseconds, took);
     if (failed) {
-        __sync_fetch_and_add(&tally->errors, 1);
+        __sync_fetch_and_add(&stats->errors, 1);
     }
     return 0;
 }

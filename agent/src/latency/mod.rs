@@ -15,18 +15,18 @@ use crate::id::VolumeId;
 use crate::lock;
 
 pub enum Tracer {
-    On(Box<Mutex<Tracing>>),
-    /// By the config.
+    On(Box<Mutex<TracerState>>),
+    /// Turned off in the config.
     Off,
     Unavailable(Unavailable),
 }
 
-pub struct Tracing {
+pub struct TracerState {
     program: Program,
-    volumes: HashMap<VolumeId, Followed>,
+    volumes: HashMap<VolumeId, TracedVolume>,
 }
 
-struct Followed {
+struct TracedVolume {
     device: DeviceInstance,
     keys: Vec<u64>,
 }
@@ -37,37 +37,37 @@ impl Tracer {
             None => Self::Off,
             Some(Err(why)) => Self::Unavailable(why),
             Some(Ok(program)) => {
-                Self::On(Box::new(Mutex::new(Tracing { program, volumes: HashMap::new() })))
+                Self::On(Box::new(Mutex::new(TracerState { program, volumes: HashMap::new() })))
             }
         }
     }
 
-    /// Changes nothing if the volume is already followed on this device. A failure costs only the
+    /// Changes nothing if the volume is already traced on this device. A failure costs only the
     /// volume's histograms, so it is logged.
-    pub fn follow(&self, id: &VolumeId, device: &DeviceInstance) {
+    pub fn trace(&self, id: &VolumeId, device: &DeviceInstance) {
         let Self::On(state) = self else { return };
-        if lock(state).volumes.get(id).is_some_and(|followed| followed.device == *device) {
+        if lock(state).volumes.get(id).is_some_and(|traced| traced.device == *device) {
             return;
         }
-        self.forget(id);
+        self.stop_tracing(id);
         let Some(node) = device.node() else { return };
         let untraced =
             |why: String| tracing::warn!(volume_id = %id, "no latency histograms: {why}");
         let keys = queues::keys(&node.whole()).map_err(untraced).unwrap_or_default();
         let sectors = queues::sectors(&node);
 
-        let Tracing { program, volumes } = &mut *lock(state);
+        let TracerState { program, volumes } = &mut *lock(state);
         // On Linux 5.14 the key is the device number, which a volume whose disk is gone may hold.
         volumes.values_mut().for_each(|other| other.keys.retain(|key| !keys.contains(key)));
         if let Err(error) = keys.iter().try_for_each(|&key| program.start(key, &sectors)) {
             untraced(format!("{:#}", anyhow::Error::from(error)));
         }
-        volumes.insert(id.clone(), Followed { device: device.clone(), keys });
+        volumes.insert(id.clone(), TracedVolume { device: device.clone(), keys });
     }
 
-    pub fn forget(&self, id: &VolumeId) {
+    pub fn stop_tracing(&self, id: &VolumeId) {
         let Self::On(state) = self else { return };
-        let Tracing { program, volumes } = &mut *lock(state);
+        let TracerState { program, volumes } = &mut *lock(state);
         volumes.remove(id).into_iter().flat_map(|it| it.keys).for_each(|key| program.stop(key));
     }
 

@@ -20,8 +20,8 @@ pub const OPERATIONS: [&str; 4] = ["read", "write", "flush", "discard"];
 const BOUNDS: usize = 22;
 const FIRST_BOUND_MICROSECONDS: u32 = 16;
 
-/// `struct followed`: two words for the sectors, and then each operation's `struct tally`.
-type Followed = [u64; 2 + OPERATIONS.len() * OPERATION_WORDS];
+/// `struct traced_disk`: two words for the sectors, and then each operation's `struct operation_stats`.
+type TracedDisk = [u64; 2 + OPERATIONS.len() * OPERATION_WORDS];
 const OPERATION_WORDS: usize = 2 + BOUNDS + 1;
 
 /// The completed requests of one operation.
@@ -70,7 +70,7 @@ impl Unavailable {
 
 /// Attached until it is dropped, or the agent ends.
 pub struct Program {
-    disks: HashMap<MapData, u64, Followed>,
+    disks: HashMap<MapData, u64, TracedDisk>,
     _attached: Ebpf,
 }
 
@@ -106,9 +106,9 @@ impl Program {
 
     /// Counts the requests to these sectors of a disk, from zero.
     pub fn start(&mut self, key: u64, sectors: &Range<u64>) -> Result<(), MapError> {
-        let mut followed: Followed = [0; _];
-        (followed[0], followed[1]) = (sectors.start, sectors.end);
-        self.disks.insert(key, followed, 0)
+        let mut disk: TracedDisk = [0; _];
+        (disk[0], disk[1]) = (sectors.start, sectors.end);
+        self.disks.insert(key, disk, 0)
     }
 
     pub fn stop(&mut self, key: u64) {

@@ -1,4 +1,4 @@
-//! Where a device's requests show up, in the terms that the eBPF program uses.
+//! The map keys and the sector range by which the eBPF program picks out a volume's requests.
 
 use std::fs;
 use std::ops::Range;
@@ -42,10 +42,11 @@ fn is_path_to(path: &str, disk: &str) -> bool {
     controller().is_some()
 }
 
-/// The device's sectors on its disk. A partition's reach to the next one, since it may grow.
+/// The device's sectors on its disk. A partition's range runs up to the next partition, since it may grow.
 pub fn sectors(node: &DeviceNode) -> Range<u64> {
-    let Some(start) = node.value("start") else { return 0..u64::MAX };
-    let starts = node.whole().partitions().into_iter().filter_map(|other| other.value("start"));
+    let Some(start) = node.numeric_attribute("start") else { return 0..u64::MAX };
+    let starts =
+        node.whole().partitions().into_iter().filter_map(|other| other.numeric_attribute("start"));
     start..starts.filter(|&other| other > start).min().unwrap_or(u64::MAX)
 }
 

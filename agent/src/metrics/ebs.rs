@@ -1,6 +1,6 @@
 //! EBS volumes' own statistics, under the names that the EBS CSI driver gives them.
 //!
-//! A volume has at most one question outstanding, which later scrapes share. So a hung device holds
+//! A volume has at most one read outstanding, which later scrapes share. So a hung device holds
 //! one thread, and only its own series are missing.
 
 use std::collections::HashMap;
@@ -21,59 +21,60 @@ const TIMEOUT: Duration = Duration::from_millis(250);
 /// Nitro puts the instance's id here, which spares a call to the metadata service.
 const ASSET_TAG: &str = "/sys/devices/virtual/dmi/id/board_asset_tag";
 
-pub struct Ebs {
+pub struct EbsCollector {
     instance_id: String,
-    questions: Mutex<HashMap<VolumeId, Question>>,
+    reads: Mutex<HashMap<VolumeId, StatisticsRead>>,
 }
 
 #[derive(Clone)]
-pub struct Question {
+pub struct StatisticsRead {
     device: DeviceInstance,
-    asked: Instant,
-    answer: watch::Receiver<Option<Result<Statistics, String>>>,
+    started: Instant,
+    result: watch::Receiver<Option<Result<Statistics, String>>>,
 }
 
-impl Ebs {
+impl EbsCollector {
     pub fn new() -> Self {
         let tag = fs::read_to_string(ASSET_TAG).unwrap_or_default();
         let instance_id = if tag.starts_with("i-") { tag.trim().into() } else { String::new() };
-        Self { instance_id, questions: Mutex::default() }
+        Self { instance_id, reads: Mutex::default() }
     }
 
     /// Starts `read` for each of `volumes` that is not still answering, and forgets all others.
-    pub fn ask(
+    pub fn start_reads(
         &self,
         volumes: impl Iterator<Item = (VolumeId, DeviceInstance)>,
         read: fn(&DeviceInstance) -> io::Result<Statistics>,
-    ) -> Vec<(VolumeId, Question)> {
-        let mut questions = lock(&self.questions);
-        let ask = |(id, device): (VolumeId, DeviceInstance)| {
-            let last = questions.remove(&id).filter(|last| last.device == device);
-            let has_failed = match last.as_ref().map(|it| it.answer.borrow().clone()) {
+    ) -> Vec<(VolumeId, StatisticsRead)> {
+        let mut reads = lock(&self.reads);
+        let start = |(id, device): (VolumeId, DeviceInstance)| {
+            let last = reads.remove(&id).filter(|last| last.device == device);
+            let has_failed = match last.as_ref().map(|it| it.result.borrow().clone()) {
                 Some(None) => return last.map(|last| (id, last)),
-                answer => matches!(answer, Some(Some(Err(_)))),
+                result => matches!(result, Some(Some(Err(_)))),
             };
-            let (reply, answer) = watch::channel(None);
-            let question = Question { device: device.clone(), asked: Instant::now(), answer };
+            let (sender, result) = watch::channel(None);
+            let pending =
+                StatisticsRead { device: device.clone(), started: Instant::now(), result };
             let volume_id = id.clone();
             tokio::task::spawn_blocking(move || {
                 let result = read(&device).map_err(|error| error.to_string());
                 if let (Err(error), false) = (&result, has_failed) {
                     tracing::warn!(%volume_id, "cannot read its EBS statistics: {error}");
                 }
-                reply.send_replace(Some(result));
+                sender.send_replace(Some(result));
             });
-            Some((id, question))
+            Some((id, pending))
         };
-        let asked: Vec<_> = volumes.filter_map(ask).collect();
-        *questions = asked.iter().cloned().collect();
-        asked
+        let started: Vec<_> = volumes.filter_map(start).collect();
+        *reads = started.iter().cloned().collect();
+        started
     }
 
-    pub async fn describe(&self, writer: &mut TextWriter, questions: Vec<(VolumeId, Question)>) {
-        for (id, Question { asked, mut answer, .. }) in questions {
-            drop(timeout_at(asked + TIMEOUT, answer.wait_for(Option::is_some)).await);
-            if let Some(Ok(statistics)) = &*answer.borrow() {
+    pub async fn describe(&self, writer: &mut TextWriter, reads: Vec<(VolumeId, StatisticsRead)>) {
+        for (id, StatisticsRead { started, mut result, .. }) in reads {
+            drop(timeout_at(started + TIMEOUT, result.wait_for(Option::is_some)).await);
+            if let Some(Ok(statistics)) = &*result.borrow() {
                 let labels = [("instance_id", &*self.instance_id), ("volume_id", id.as_str())];
                 describe(writer, &labels, statistics);
             }

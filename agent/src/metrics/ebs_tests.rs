@@ -24,7 +24,7 @@ fn page() -> Vec<u8> {
 
 /// Volumes called `vol-NAME`, on devices called NAME.
 async fn scrape(
-    ebs: &Ebs,
+    ebs: &EbsCollector,
     names: &[&str],
     read: fn(&DeviceInstance) -> io::Result<Statistics>,
 ) -> String {
@@ -33,20 +33,20 @@ async fn scrape(
         let device = DeviceInstance { name: (*name).into(), number, sequence: None };
         (VolumeId::new(format!("vol-{name}")), device)
     };
-    let mut questions = ebs.ask(names.iter().map(volume), read);
+    let mut reads = ebs.start_reads(names.iter().map(volume), read);
     // However busy this machine is, a sound device has answered.
-    for (_, question) in questions.iter_mut().filter(|(_, it)| it.device.name != "hung") {
-        question.answer.wait_for(Option::is_some).await.unwrap();
+    for (_, read) in reads.iter_mut().filter(|(_, it)| it.device.name != "hung") {
+        read.result.wait_for(Option::is_some).await.unwrap();
     }
     let mut writer = TextWriter::default();
-    ebs.describe(&mut writer, questions).await;
+    ebs.describe(&mut writer, reads).await;
     let mut page = String::new();
     writer.append_to(&mut page);
     page
 }
 
-fn ebs() -> Ebs {
-    Ebs { instance_id: "i-1".into(), ..Ebs::new() }
+fn ebs() -> EbsCollector {
+    EbsCollector { instance_id: "i-1".into(), ..EbsCollector::new() }
 }
 
 #[tokio::test]
@@ -99,13 +99,13 @@ async fn a_hung_or_failing_device_is_left_out_and_a_hung_one_is_asked_only_once(
         assert!(text.contains("vol-sound"), "{text}");
         assert!(!text.contains("vol-hung") && !text.contains("vol-failing"), "{text}");
     }
-    let mut hung = lock(&ebs.questions)[&VolumeId::new("vol-hung")].clone();
+    let mut hung = lock(&ebs.reads)[&VolumeId::new("vol-hung")].clone();
     drop(hang);
-    hung.answer.wait_for(Option::is_some).await.unwrap();
+    hung.result.wait_for(Option::is_some).await.unwrap();
     assert_eq!(TIMES_HUNG.load(SeqCst), 1);
 
     assert_eq!(scrape(&ebs, &[], read).await, "");
-    assert!(lock(&ebs.questions).is_empty());
+    assert!(lock(&ebs.reads).is_empty());
 }
 
 #[test]

@@ -10,16 +10,16 @@ pub fn describe_tracer(writer: &mut TextWriter, tracer: &Tracer) {
 }
 
 pub fn describe(writer: &mut TextWriter, tracer: &Tracer, id: &VolumeId) {
-    for (op, tally) in OPERATIONS.into_iter().zip(tracer.stats(id).into_iter().flatten()) {
+    for (op, stats) in OPERATIONS.into_iter().zip(tracer.stats(id).into_iter().flatten()) {
         let labels = [("volume_id", id.as_str()), ("op", op)];
         writer.histogram(
             "blockagent_device_io_latency_seconds",
             "How long each request took, from entering the device's queue to its completion.",
             &labels,
-            tally.buckets(),
-            tally.nanoseconds as f64 / 1e9,
+            stats.buckets(),
+            stats.nanoseconds as f64 / 1e9,
         );
-        let errors = tally.errors as f64;
+        let errors = stats.errors as f64;
         writer.counter(
             "blockagent_device_io_errors_total",
             "Requests that failed.",

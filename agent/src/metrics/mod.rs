@@ -17,7 +17,7 @@ use prometheus::{
 use tokio::time::timeout;
 use tonic::Code;
 
-use self::ebs::Ebs;
+use self::ebs::EbsCollector;
 use self::text::TextWriter;
 use crate::device::DeviceNode;
 use crate::device::ebs::Statistics;
@@ -25,14 +25,14 @@ use crate::id::{Kind, VolumeId};
 use crate::ops::Runner;
 use crate::volume::Report;
 
-const SECONDS: [f64; 16] = [
+const DURATION_BUCKETS: [f64; 16] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
 ];
 const POOL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Metrics {
     runner: Arc<Runner>,
-    ebs: Ebs,
+    ebs: EbsCollector,
     registry: Registry,
     durations: HistogramVec,
     results: IntCounterVec,
@@ -42,7 +42,7 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(runner: Arc<Runner>) -> prometheus::Result<Self> {
-        let seconds = |name, help| HistogramOpts::new(name, help).buckets(SECONDS.into());
+        let seconds = |name, help| HistogramOpts::new(name, help).buckets(DURATION_BUCKETS.into());
         let durations =
             seconds("blockagent_operation_duration_seconds", "How long operations took.");
         let results = Opts::new("blockagent_operations_total", "Operations that ended, by result.");
@@ -51,7 +51,7 @@ impl Metrics {
         let refusals = "Stages refused because of what the device holds.";
         let metrics = Self {
             runner,
-            ebs: Ebs::new(),
+            ebs: EbsCollector::new(),
             registry: Registry::new(),
             durations: HistogramVec::new(durations, &["operation"])?,
             results: IntCounterVec::new(results, &["operation", "result"])?,
@@ -85,13 +85,13 @@ impl Metrics {
         writer.gauge("blockagent_build_info", "The agent's version.", &version, 1.0);
         latency::describe_tracer(&mut writer, &volumes.registry.tracer);
         // First, so that the devices answer while the rest is gathered.
-        let questions = (kind != Some(Kind::Pool)).then(|| self.ask_ebs_volumes());
+        let reads = (kind != Some(Kind::Pool)).then(|| self.start_ebs_reads());
         let describe = |report: Report| {
             volumes::describe(&mut writer, &report);
             latency::describe(&mut writer, &volumes.registry.tracer, &report.id);
         };
         self.runner.each_report(volumes.ids(kind), describe).await;
-        self.ebs.describe(&mut writer, questions.unwrap_or_default()).await;
+        self.ebs.describe(&mut writer, reads.unwrap_or_default()).await;
         if kind != Some(Kind::Disk) {
             let space = timeout(POOL_TIMEOUT, volumes.backings.read_pool(|pool| pool.space()));
             volumes::describe_pool(&mut writer, space.await.ok().and_then(Result::ok).as_ref());
@@ -104,12 +104,12 @@ impl Metrics {
         page
     }
 
-    fn ask_ebs_volumes(&self) -> Vec<(VolumeId, ebs::Question)> {
+    fn start_ebs_reads(&self) -> Vec<(VolumeId, ebs::StatisticsRead)> {
         let disks =
             self.runner.volumes.registry.all().into_iter().filter(|it| it.id.kind() == Kind::Disk);
         let ebs =
             disks.filter(|it| DeviceNode::numbered(it.disk).is_some_and(|disk| disk.is_ebs()));
-        self.ebs.ask(ebs.map(|it| (it.id, it.device)), Statistics::read)
+        self.ebs.start_reads(ebs.map(|it| (it.id, it.device)), Statistics::read)
     }
 }
 

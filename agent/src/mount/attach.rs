@@ -17,9 +17,9 @@ use rustix::mount::{
 use super::{ConfinedPath, Error, MountOptions, OpenMount, OptionError, PathState};
 use crate::device::{BlockDevice, DeviceNumber};
 use crate::lock;
-use crate::sys::{self, Doing, Failure};
+use crate::sys::{self, Failure, IoContext};
 
-/// What a mount needs beneath it.
+/// A filesystem is mounted on a folder, and a raw block device on a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MountPointType {
     Folder,
@@ -64,7 +64,7 @@ impl MountContext {
             };
             set.map_err(|errno| OptionError::Rejected {
                 option: option.to_owned(),
-                reason: complaint(&context, errno),
+                reason: kernel_error_message(&context, errno),
             })?;
         }
         Ok(Self { context, filesystem, flags: flags(options, read_only) })
@@ -78,10 +78,10 @@ impl MountContext {
             .and_then(|()| mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags));
         let refused =
             |reason| Error::Refused { device: device.stable_path.clone(), filesystem, reason };
-        let mount = mounted.map_err(|errno| refused(complaint(&context, errno)))?;
+        let mount = mounted.map_err(|errno| refused(kernel_error_message(&context, errno)))?;
         crate::crash::point("mount.made");
-        let detached = DetachedMount { mount, shape: MountPointType::Folder };
-        detached.root(device.node.number)?;
+        let detached = DetachedMount { mount, point_type: MountPointType::Folder };
+        detached.open_root(device.node.number)?;
         Ok(detached)
     }
 }
@@ -89,7 +89,7 @@ impl MountContext {
 /// A mount that is at no path yet. Dropping it unmounts it.
 pub struct DetachedMount {
     mount: OwnedFd,
-    shape: MountPointType,
+    point_type: MountPointType,
 }
 
 impl DetachedMount {
@@ -103,20 +103,21 @@ impl DetachedMount {
             options.atime.map_or(MountAttrFlags::empty(), |_| MountAttrFlags::MOUNT_ATTR__ATIME);
         sys::fs::mount_setattr(&mount, flags(options, read_only), clear)
             .doing("set mount flags")?;
-        Ok(Self { mount, shape: MountPointType::Folder })
+        Ok(Self { mount, point_type: MountPointType::Folder })
     }
 
     /// No mount flag stops writes to a device: for that, the device itself must be read-only.
     pub fn bind_device(device: &BlockDevice) -> Result<Self, Failure> {
         let mount = clone_mount(&device.file).doing(format_args!("bind {}", device.node))?;
-        Ok(Self { mount, shape: MountPointType::File })
+        Ok(Self { mount, point_type: MountPointType::File })
     }
 
-    pub fn root(&self, device: DeviceNumber) -> Result<OpenMount, Failure> {
+    pub fn open_root(&self, device: DeviceNumber) -> Result<OpenMount, Failure> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let open = || {
             let dir = rustix::fs::openat(&self.mount, ".", flags, Mode::empty())?;
-            OpenMount::prove(dir.into(), device)?.ok_or(io::Error::other("it is on another device"))
+            OpenMount::if_on_device(dir.into(), device)?
+                .ok_or(io::Error::other("it is on another device"))
         };
         open().doing("open the new mount")
     }
@@ -126,10 +127,10 @@ impl DetachedMount {
         // Otherwise two volumes could both find one path free, and be mounted on top of each other.
         static ATTACHING: Mutex<()> = Mutex::new(());
 
-        let made = at.make(self.shape).doing(format_args!("make {at}"))?;
+        let made = at.make(self.point_type).doing(format_args!("make {at}"))?;
         crate::crash::point("mount.point_made");
         let _one_at_a_time = lock(&ATTACHING);
-        let attached = at.open_vacant(self.shape).and_then(|point| {
+        let attached = at.open_vacant(self.point_type).and_then(|point| {
             let flags =
                 MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
             let moved = mount::move_mount(&self.mount, "", point, "", flags);
@@ -144,17 +145,17 @@ impl DetachedMount {
 
 impl ConfinedPath {
     /// Fails unless a mount could be attached here. Returns whether the mount point exists.
-    pub fn check_vacant(&self, shape: MountPointType) -> Result<bool, Error> {
+    pub fn check_vacant(&self, point_type: MountPointType) -> Result<bool, Error> {
         match self.state()? {
             PathState::Nothing => Ok(false),
-            _ => self.open_vacant(shape).map(|_| true),
+            _ => self.open_vacant(point_type).map(|_| true),
         }
     }
 
     /// Never lazily: that would hide a filesystem that is still in use.
     pub fn unmount(&self) -> Result<(), Error> {
         let path = sys::fd_path(&self.parent).join(&self.name);
-        match sys::while_busy(|| Ok(mount::unmount(&path, UnmountFlags::NOFOLLOW)?)) {
+        match sys::retry_while_busy(|| Ok(mount::unmount(&path, UnmountFlags::NOFOLLOW)?)) {
             Err(error) if sys::is_busy(&error) => Err(Error::Busy { path: self.path().into() }),
             unmounted => Ok(unmounted.doing(format_args!("unmount {self}"))?),
         }
@@ -177,9 +178,9 @@ impl ConfinedPath {
         }
     }
 
-    fn make(&self, shape: MountPointType) -> io::Result<bool> {
+    fn make(&self, point_type: MountPointType) -> io::Result<bool> {
         let (parent, name) = (&self.parent, &self.name);
-        let made = match shape {
+        let made = match point_type {
             MountPointType::Folder => rustix::fs::mkdirat(parent, name, Mode::from(0o750)),
             MountPointType::File => {
                 rustix::fs::mknodat(parent, name, FileType::RegularFile, Mode::from(0o600), 0)
@@ -191,7 +192,7 @@ impl ConfinedPath {
         }
     }
 
-    fn open_vacant(&self, shape: MountPointType) -> Result<OwnedFd, Error> {
+    fn open_vacant(&self, point_type: MountPointType) -> Result<OwnedFd, Error> {
         let path = self.path().to_owned();
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let opened = rustix::fs::openat2(
@@ -206,13 +207,13 @@ impl ConfinedPath {
             point => point.doing(format_args!("open {self}"))?,
         };
         let stat = rustix::fs::fstat(&point).doing(format_args!("examine {self}"))?;
-        let empty = match (shape, FileType::from_raw_mode(stat.st_mode)) {
+        let empty = match (point_type, FileType::from_raw_mode(stat.st_mode)) {
             (MountPointType::File, FileType::RegularFile) => stat.st_size == 0,
             (MountPointType::Folder, FileType::Directory) => fs::read_dir(sys::fd_path(&point))
                 .doing(format_args!("list {self}"))?
                 .next()
                 .is_none(),
-            _ => return Err(Error::WrongType { path, wanted: shape }),
+            _ => return Err(Error::WrongType { path, wanted: point_type }),
         };
         if empty { Ok(point) } else { Err(Error::NotEmpty { path }) }
     }
@@ -236,7 +237,7 @@ fn has_selinux() -> bool {
 }
 
 /// The kernel's own words for why a mount failed, if it left any in the context.
-fn complaint(context: &OwnedFd, errno: Errno) -> String {
+fn kernel_error_message(context: &OwnedFd, errno: Errno) -> String {
     let mut line = [0; 512];
     while let Ok(len @ 1..) = rustix::io::read(context, &mut line) {
         if let Some(message) = line[..len].strip_prefix(b"e ") {

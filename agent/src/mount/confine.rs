@@ -8,7 +8,7 @@ use std::{fmt, fs};
 use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
 use rustix::io::Errno;
 
-use crate::sys::{Doing, Failure};
+use crate::sys::{Failure, IoContext};
 
 const MAX_PATH_BYTES: usize = 4095;
 const MAX_NAME_BYTES: usize = 255;
@@ -34,7 +34,7 @@ pub struct ConfinedPath {
 }
 
 impl ConfinedPath {
-    /// In its one spelling: through the root as configured, even if that is a link.
+    /// The normalized path. It starts with the root as the config gives it, even if that is a link.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -54,7 +54,7 @@ impl MountRoots {
             path: given.to_string_lossy().chars().take(1024).collect::<String>().into(),
             problem: problem.to_owned(),
         };
-        let path = tidy(given).map_err(refused)?;
+        let path = normalize(given).map_err(refused)?;
         let (root, folder, name) = self.split(&path).ok_or_else(|| {
             let roots = &self.0;
             refused(&format!(
@@ -125,7 +125,7 @@ impl MountRoots {
     }
 }
 
-fn tidy(path: &Path) -> Result<PathBuf, &'static str> {
+fn normalize(path: &Path) -> Result<PathBuf, &'static str> {
     let bytes = path.as_os_str().as_encoded_bytes();
     if !path.is_absolute() {
         Err("is not absolute. Start it with a slash")

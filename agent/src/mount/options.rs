@@ -130,12 +130,12 @@ impl MountOptions {
         }
     }
 
-    /// Fails for an entry that no list may hold.
+    /// Fails for an option that the config may not add to the allowed ones.
     pub fn check_list_entry(entry: &str) -> Result<(), OptionError> {
         Self::parse(&[entry.to_owned()]).map(drop)
     }
 
-    /// One spelling for all the ways to ask for the same mount, read-only or not.
+    /// A form that is equal for any two lists that ask for the same mount. It leaves out `ro`.
     pub fn canonical(&self) -> Vec<String> {
         let names = [
             (Attr::MOUNT_ATTR_NOSUID, "nosuid"),

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::{ConfinedPath, Error, table};
 use crate::device::DeviceNumber;
-use crate::sys::{self, Doing, Failure};
+use crate::sys::{self, Failure, IoContext};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PathState {
@@ -41,7 +41,7 @@ impl Mounted {
 pub struct OpenMount(File);
 
 impl OpenMount {
-    pub(super) fn prove(dir: File, device: DeviceNumber) -> std::io::Result<Option<Self>> {
+    pub(super) fn if_on_device(dir: File, device: DeviceNumber) -> std::io::Result<Option<Self>> {
         Ok((DeviceNumber::from(dir.metadata()?.dev()) == device).then_some(Self(dir)))
     }
 
@@ -88,7 +88,10 @@ impl ConfinedPath {
     pub fn open_mount(&self, device: DeviceNumber) -> Result<OpenMount, Error> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let open = || {
-            OpenMount::prove(openat(&self.parent, &self.name, flags, Mode::empty())?.into(), device)
+            OpenMount::if_on_device(
+                openat(&self.parent, &self.name, flags, Mode::empty())?.into(),
+                device,
+            )
         };
         open().doing(format_args!("open {self}"))?.ok_or(Error::Moved { path: self.path().into() })
     }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use super::{Mounted, OpenMount};
 use crate::device::{DeviceNode, DeviceNumber};
-use crate::sys::{Doing, Failure};
+use crate::sys::{Failure, IoContext};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -40,7 +40,7 @@ pub fn read() -> Result<Vec<Entry>, Failure> {
 pub fn open_any(device: DeviceNumber) -> Result<Option<OpenMount>, Failure> {
     let open = |entry: &Entry| {
         let dir = fs::File::options().read(true).custom_flags(libc::O_DIRECTORY).open(&entry.path);
-        OpenMount::prove(dir.ok()?, device).ok()?
+        OpenMount::if_on_device(dir.ok()?, device).ok()?
     };
     Ok(read()?.iter().filter(|entry| entry.device == device).find_map(open))
 }

@@ -75,7 +75,7 @@ impl Runner {
         let mut checks: VecDeque<(VolumeId, HealthCheck)> = VecDeque::new();
         for id in ids {
             if let Some(earlier) = checks.len().checked_sub(CHECKS_AT_ONCE)
-                && self.health_threads(&id).has_spare()
+                && self.health_threads(&id).has_idle_thread()
             {
                 let (_, check) = &mut checks[earlier];
                 check.wait(check.started + SLOW_CHECK).await;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::backing::Error::NotTrimmable;
 use crate::mount::OpenMount;
-use crate::sys::{self, Doing};
+use crate::sys::{self, IoContext};
 use crate::volume::{Error, Outcome, Problem, SpaceUse, Stack, Staged, Volume, health};
 
 /// A longer trim runs in several parts, so that the volume's other operations need not wait for it.

@@ -11,7 +11,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::sys::{Doing, Failure, if_exists};
+use crate::sys::{Failure, IoContext, if_exists};
 use crate::{crash, lock};
 
 /// A kind of record. Each kind has its own format version, so that raising one leaves the others

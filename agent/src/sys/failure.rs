@@ -16,12 +16,12 @@ impl Failure {
     }
 }
 
-pub trait Doing<T> {
-    /// Completes the sentence "cannot ...".
+pub trait IoContext<T> {
+    /// Adds what was being done, as words that complete the sentence "cannot ...".
     fn doing(self, what: impl Display) -> Result<T, Failure>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     fn doing(self, what: impl Display) -> Result<T, Failure> {
         self.map_err(|cause| Failure::new(what, cause))
     }

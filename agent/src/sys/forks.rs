@@ -1,7 +1,7 @@
-//! Keeps exclusive opens clear of forks.
+//! Keeps an exclusive open of a device from overlapping with a fork.
 //!
 //! Between fork and exec a child holds a copy of every descriptor. If one of them is an O_EXCL open
-//! of a device, the device stays claimed after we close ours, and the mkfs or mount that follows
+//! of a device, the device stays busy after we close ours, and the mkfs or mount that follows
 //! fails with EBUSY. A lock would let one stuck device hold up every other, so overlaps are
 //! detected and repeated instead.
 
@@ -36,10 +36,10 @@ pub fn spawn(mut command: Command, inherited: Option<BorrowedFd<'_>>) -> io::Res
 }
 
 /// Runs `open_and_close` until it succeeds with no fork under way. Fails with EBUSY if the device
-/// stays claimed.
+/// stays busy.
 pub fn open_exclusively(open_and_close: impl Fn() -> io::Result<()>) -> io::Result<()> {
     loop {
-        let overlapped = super::while_busy(|| {
+        let overlapped = super::retry_while_busy(|| {
             let finished = FINISHED.load(SeqCst);
             open_and_close().map(|()| STARTED.load(SeqCst) != finished)
         })?;

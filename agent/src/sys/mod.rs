@@ -19,14 +19,14 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use failure::{Doing, Failure, if_exists};
+pub use failure::{Failure, IoContext, if_exists};
 
-/// How long to wait for someone else's passing hold on a device or mount, such as udev's probe.
+/// How long to wait for a device or mount that is briefly busy, as during udev's probe.
 pub const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Repeats `attempt` while it fails with EBUSY, for up to [`BUSY_TIMEOUT`]. The kernel announces the
-/// end of none of these holds, so this polls.
-pub fn while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+/// Repeats `attempt` while it fails with EBUSY, for up to [`BUSY_TIMEOUT`]. The kernel sends no
+/// event when a device stops being busy, so this polls.
+pub fn retry_while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     // Not by the clock: a machine that stalls keeps the holder from letting go, too.
     let mut paused = Duration::ZERO;
     let mut pause = Duration::from_micros(250);
@@ -81,7 +81,7 @@ mod tests {
     #[test]
     fn a_stall_does_not_use_up_the_timeout_for_a_busy_device() {
         let mut attempts = 0;
-        let result = while_busy(|| {
+        let result = retry_while_busy(|| {
             attempts += 1;
             if attempts > 1 {
                 return Ok(());

@@ -25,7 +25,7 @@ pub use program::{Program, Programs, Tool, Unusable};
 pub use scope::launch_if_asked;
 
 use crate::id::VolumeId;
-use crate::sys::{self, Doing, Failure, if_exists};
+use crate::sys::{self, Failure, IoContext, if_exists};
 use crate::{lock, store};
 
 const MAX_RUNNING: usize = 16;
@@ -114,11 +114,11 @@ impl Tools {
         device: &File,
     ) -> io::Result<Child> {
         if !scope::is_available() {
-            return start_plainly(&program.path, args, output, Some(device));
+            return start_without_scope(&program.path, args, output, Some(device));
         }
-        let (launcher, complaints) = scope::launcher(id, program, self.memory_limit)?;
+        let (launcher, error_reader) = scope::launcher(id, program, self.memory_limit)?;
         let child = spawn(launcher, args, output, Some(device))?;
-        if let Some(why) = io::read_to_string(complaints).ok().filter(|why| !why.is_empty()) {
+        if let Some(why) = io::read_to_string(error_reader).ok().filter(|why| !why.is_empty()) {
             tracing::warn!(volume_id = %id, "{} runs with no memory limit: {why}", program.tool);
         }
         Ok(child)
@@ -158,7 +158,7 @@ impl Drop for Slot<'_> {
     }
 }
 
-fn start_plainly(
+fn start_without_scope(
     program: &Path,
     args: &[String],
     output: &File,

@@ -39,7 +39,7 @@ pub struct Program {
     /// Major and minor.
     pub version: (u32, u32),
     /// Inode and change time, which tell when the file has been replaced.
-    stamp: (u64, i64, i64),
+    file_version: (u64, i64, i64),
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -56,52 +56,54 @@ impl Unusable {
     }
 }
 
-/// The last trial of each tool.
+/// The result of the last check that each tool runs.
 #[derive(Default)]
 pub struct Programs(Mutex<HashMap<Tool, Result<Program, Unusable>>>);
 
 impl Programs {
-    /// The tool, tried again unless the very same file passed before.
+    /// The tool, checked again unless the very same file passed before.
     pub fn usable(&self, tool: Tool) -> Result<Program, Unusable> {
-        match self.last_trial(tool) {
-            Some(Ok(program)) if stamp(&program.path) == Some(program.stamp) => Ok(program),
-            _ => self.try_again(tool),
+        match self.last_check(tool) {
+            Some(Ok(program)) if file_version(&program.path) == Some(program.file_version) => {
+                Ok(program)
+            }
+            _ => self.check(tool),
         }
     }
 
-    pub fn last_trial(&self, tool: Tool) -> Option<Result<Program, Unusable>> {
+    pub fn last_check(&self, tool: Tool) -> Option<Result<Program, Unusable>> {
         lock(&self.0).get(&tool).cloned()
     }
 
-    pub fn try_all(&self, tools: &[Tool]) {
+    pub fn check_all(&self, tools: &[Tool]) {
         thread::scope(|scope| {
             for &tool in tools {
-                scope.spawn(move || self.try_again(tool));
+                scope.spawn(move || self.check(tool));
             }
         });
     }
 
-    fn try_again(&self, tool: Tool) -> Result<Program, Unusable> {
-        let result = trial(tool).map_err(|problem| Unusable { tool, problem });
+    fn check(&self, tool: Tool) -> Result<Program, Unusable> {
+        let result = find_and_check(tool).map_err(|problem| Unusable { tool, problem });
         lock(&self.0).insert(tool, result.clone());
         result
     }
 }
 
-fn stamp(path: &Path) -> Option<(u64, i64, i64)> {
+fn file_version(path: &Path) -> Option<(u64, i64, i64)> {
     fs::metadata(path).ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
 }
 
-fn trial(tool: Tool) -> Result<Program, String> {
+fn find_and_check(tool: Tool) -> Result<Program, String> {
     let search = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
-    let (path, stamp) = env::split_paths(&search)
+    let (path, file_version) = env::split_paths(&search)
         .filter(|dir| dir.is_absolute())
         .map(|dir| dir.join(tool.name))
-        .find_map(|path| stamp(&path).map(|stamp| (path, stamp)))
+        .find_map(|path| file_version(&path).map(|file_version| (path, file_version)))
         .ok_or_else(|| format!("{tool} is missing from the agent's PATH ({})", search.display()))?;
 
     let shown = path.display();
-    let output = ask_version(tool, &path).map_err(|error| match error.raw_os_error() {
+    let output = run_for_version(tool, &path).map_err(|error| match error.raw_os_error() {
         Some(libc::EACCES) => format!("{shown} is not executable"),
         Some(libc::ENOEXEC) => format!("{shown} is built for another architecture, or is damaged"),
         Some(libc::ENOENT) => {
@@ -110,15 +112,15 @@ fn trial(tool: Tool) -> Result<Program, String> {
         _ => format!("{shown} does not run: {error}"),
     })?;
     match version(&output) {
-        Some(version) => Ok(Program { tool, path, version, stamp }),
+        Some(version) => Ok(Program { tool, path, version, file_version }),
         None => Err(format!("{shown} did not give its version, but said {output:?}")),
     }
 }
 
-fn ask_version(tool: Tool, path: &Path) -> io::Result<String> {
+fn run_for_version(tool: Tool, path: &Path) -> io::Result<String> {
     let args: Vec<_> = tool.version_arguments.iter().map(ToString::to_string).collect();
     let mut output = File::from(memfd_create("version", MemfdFlags::CLOEXEC)?);
-    let mut child = super::start_plainly(path, &args, &output, None)?;
+    let mut child = super::start_without_scope(path, &args, &output, None)?;
     let start = Instant::now();
     while child.try_wait()?.is_none() {
         if start.elapsed() > VERSION_TIMEOUT {

@@ -35,13 +35,13 @@ pub(super) fn launcher(
     program: &Program,
     memory_limit: u64,
 ) -> io::Result<(Command, PipeReader)> {
-    let (complaints, complain) = io::pipe()?;
+    let (error_reader, error_writer) = io::pipe()?;
     // This is still our own version after an upgrade has replaced the file.
     let mut command = Command::new("/proc/self/exe");
     command.arg0(LAUNCHER).args([memory_limit.to_string(), id.to_string()]).arg(&program.path);
     // Output and errors belong to the tool, which leaves only this descriptor to pass a pipe in.
-    command.stdin(complain);
-    Ok((command, complaints))
+    command.stdin(error_writer);
+    Ok((command, error_reader))
 }
 
 /// Returns only if this process is not a launcher.

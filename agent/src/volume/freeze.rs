@@ -19,7 +19,7 @@ use crate::device::{BlockDevice, DeviceInstance};
 use crate::id::VolumeId;
 use crate::mount::{OpenMount, table};
 use crate::store::{self, Durability};
-use crate::sys::{self, Doing, Failure};
+use crate::sys::{self, Failure, IoContext};
 use crate::{crash, lock};
 
 #[derive(Serialize, Deserialize)]

@@ -141,7 +141,7 @@ impl PlanRunner<'_> {
             let consequence = "the image is not wholly allocated";
             return Ok(Outcome::of_optional(consequence, backing.reallocate(id)).with_value(mount));
         }
-        let open = mount.root(self.stack.top().node.number)?;
+        let open = mount.open_root(self.stack.top().node.number)?;
         match growth::grow_online(self.stack, self.unmounted.filesystem, &open) {
             Err(Error::Filesystem(filesystem::Error::NotOnline(_)))
                 if step == OptionalStep::GrowOnlineOrOffline =>

@@ -12,7 +12,7 @@ use crate::device::{DeviceNode, DeviceNumber};
 use crate::id::VolumeId;
 use crate::latency::Tracer;
 use crate::store::{self, Durability};
-use crate::sys::{Doing, Failure};
+use crate::sys::{Failure, IoContext};
 use crate::{backing, crash, lock};
 
 pub struct Registry {
@@ -80,7 +80,7 @@ impl Registry {
                 Err(error) => tracing::error!("{error}"),
             }
         }
-        state.staged.values().for_each(|staged| tracer.follow(&staged.id, &staged.device));
+        state.staged.values().for_each(|staged| tracer.trace(&staged.id, &staged.device));
         let has_failed = |id: &&VolumeId| failed_writes_dir.join(id.file_name()).exists();
         state.failed_writes = state.staged.keys().filter(has_failed).cloned().collect();
         Ok(Self { tracer, staged_dir, unstaged_dir, failed_writes_dir, state: Mutex::new(state) })
@@ -114,7 +114,7 @@ impl Registry {
         if lock(&self.state).staged.get(&staged.id) != Some(staged) {
             store::write(&self.path(&staged.id), staged, Durability::Volatile)?;
             lock(&self.state).staged.insert(staged.id.clone(), staged.clone());
-            self.tracer.follow(&staged.id, &staged.device);
+            self.tracer.trace(&staged.id, &staged.device);
             crash::point("registry.saved");
         }
         Ok(())
@@ -133,7 +133,7 @@ impl Registry {
     pub fn remove(&self, id: &VolumeId) -> Result<bool, Failure> {
         let removed = store::remove(&self.path(id), Durability::Volatile)?;
         let known = lock(&self.state).staged.remove(id).is_some();
-        self.tracer.forget(id);
+        self.tracer.stop_tracing(id);
         if lock(&self.state).failed_writes.remove(id) {
             store::remove(&self.failed_writes_dir.join(id.file_name()), Durability::Volatile)?;
         }

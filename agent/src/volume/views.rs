@@ -9,7 +9,7 @@ use super::Volume;
 use crate::device::loops::{self, Error, Settings};
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::digest;
-use crate::sys::{Doing, Failure, direct};
+use crate::sys::{Failure, IoContext, direct};
 
 /// The views of one volume.
 pub struct Views {
@@ -26,7 +26,8 @@ impl Views {
     /// Replaces any view that an interrupted publish left, which may be of another device.
     pub fn attach(&self, device: &BlockDevice, target: &Path) -> Result<BlockDevice, Error> {
         self.detach(Some(target))?;
-        let sector_size = device.node.whole().value("queue/logical_block_size").unwrap_or(512);
+        let sector_size =
+            device.node.whole().numeric_attribute("queue/logical_block_size").unwrap_or(512);
         let backing =
             direct::reopen(&device.file, false, 0).doing(format_args!("open {}", device.node))?;
         let settings = Settings {
@@ -50,8 +51,9 @@ impl Views {
     pub fn find(&self, target: Option<&Path>) -> Result<Vec<BlockDevice>, Failure> {
         let tag = self.tag(target);
         let read_only = loops::all_attached()?.into_iter().filter(DeviceNode::is_read_only);
-        let open =
-            |node| loops::open_first([node], |status| status.tag().starts_with(&tag)).transpose();
+        let open = |node| {
+            loops::open_first_matching([node], |status| status.tag().starts_with(&tag)).transpose()
+        };
         read_only.filter_map(open).map(|found| found.map(|(device, _)| device)).collect()
     }
 

@@ -13,7 +13,7 @@ use super::{
 use crate::device::{BlockDevice, DeviceNode, Disk, DiskKind, Inventory};
 use crate::filesystem::{self, Evidence, History, Intent, marker};
 use crate::id::VolumeId;
-use crate::sys::{Doing, Failure};
+use crate::sys::{Failure, IoContext};
 use crate::threads::Threads;
 
 /// What a disk's last partition may fall short by: the backup partition table, and alignment.
@@ -169,7 +169,7 @@ impl Backing for Disks {
         // The size that is asked for is the whole disk's, even if a partition is staged.
         let wanted = range.required.unwrap_or(0);
         let short_device = Some(node.whole()).filter(|disk| disk.size() < wanted);
-        let partition_end = node.value("start").map(|start| start * 512 + node.size());
+        let partition_end = node.numeric_attribute("start").map(|start| start * 512 + node.size());
         let ends_early = partition_end.is_some_and(|end| end + PARTITION_SLACK < wanted);
         Ok(SizeCheck {
             current: node.size(),

@@ -9,7 +9,7 @@ use crate::device::{BlockDevice, DeviceNode, loops};
 use crate::filesystem::{Evidence, History, Intent};
 use crate::id::VolumeId;
 use crate::lock;
-use crate::sys::{Doing, Failure};
+use crate::sys::{Failure, IoContext};
 use crate::threads::Threads;
 
 impl Backing for ImagePool {

@@ -18,7 +18,7 @@ use super::{ImagePool, loops};
 use crate::backing::{Entry, Error, Pool, Progress};
 use crate::id::VolumeId;
 use crate::store::{self, Durability};
-use crate::sys::{self, Doing};
+use crate::sys::{self, IoContext};
 
 /// The name of an image's replacement until it is complete.
 pub(super) const NEW_IMAGE: &str = "image.new";

@@ -26,7 +26,7 @@ impl ImagePool {
             faults.push(Fault::PoolNearlyFull(format!(
                 "the pool is nearly full, with {} left above its reserve. Run blockctl trim, \
                  enlarge its filesystem, or delete snapshots that are no longer needed",
-                Size(space.spare())
+                Size(space.free_above_reserve())
             )));
         }
         faults
@@ -88,7 +88,7 @@ fn space(pool: &ImagePool) -> Result<Check, Error> {
     let message = format!(
         "{} has {} free above its reserve",
         pool.settings.dir.display(),
-        Size(space.spare())
+        Size(space.free_above_reserve())
     );
     let fix =
         "Run blockctl trim, enlarge its filesystem, or delete snapshots that are no longer needed";

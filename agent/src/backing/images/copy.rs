@@ -9,7 +9,7 @@ use super::error::write_error;
 use super::image;
 use crate::backing::{COPY_SAMPLE_BYTES, Error, Progress};
 use crate::sys::direct::{self, BLOCK, Buffer};
-use crate::sys::{Doing, extents};
+use crate::sys::{IoContext, extents};
 
 const MAX_SAMPLE_TIME: Duration = Duration::from_secs(2);
 const CHUNK_BYTES: usize = 4 << 20;

@@ -101,8 +101,8 @@ impl Draft for ImageDraft<'_> {
             if !may_continue() {
                 return Err(Error::CopyStopped);
             }
-            let lacks_room =
-                !self.record.preallocated && self.pool.filesystem_space()?.spare() < len;
+            let lacks_room = !self.record.preallocated
+                && self.pool.filesystem_space()?.free_above_reserve() < len;
             if lacks_room { Err(Error::Full) } else { Ok(()) }
         })
     }

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use super::{ImagePool, image};
 use crate::backing::{Error, Space};
-use crate::sys::{Doing, if_exists};
+use crate::sys::{IoContext, if_exists};
 
 const MAX_HEADROOM: u64 = 256 << 20;
 

@@ -18,7 +18,7 @@ use crate::backing::{Error, Pool, Unavailable};
 use crate::id::{Kind, VolumeId};
 use crate::lock;
 use crate::store::{self, Durability};
-use crate::sys::{self, Doing, Failure, if_exists};
+use crate::sys::{self, Failure, IoContext, if_exists};
 
 const HOW_TO_RESTORE: &str = "Mount its filesystem or restore the folder, which needs no restart. Only if \
      its disk has been replaced for good, run blockctl accept-pool";
@@ -258,7 +258,8 @@ impl ImagePool {
     fn lock_folder(&self) -> Result<File, UnavailableCause> {
         let dir = &self.settings.dir;
         let handle = File::open(dir).doing(format_args!("open {}", dir.display()))?;
-        let locked = sys::while_busy(|| handle.try_lock().or(Err(ErrorKind::ResourceBusy.into())));
+        let locked =
+            sys::retry_while_busy(|| handle.try_lock().or(Err(ErrorKind::ResourceBusy.into())));
         if locked.is_ok() || self.predecessor_is_stuck {
             Ok(handle)
         } else {

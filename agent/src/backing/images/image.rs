@@ -12,7 +12,7 @@ use super::space::SpaceNeeded;
 use crate::backing::{Entry, Error};
 use crate::crash;
 use crate::id::VolumeId;
-use crate::sys::{Doing, Failure, extents, if_exists};
+use crate::sys::{Failure, IoContext, extents, if_exists};
 
 /// Its length, and the space that it takes on the disk.
 pub(super) fn length_and_allocated(image: &Metadata) -> (u64, u64) {

@@ -10,7 +10,7 @@ use crate::backing::{Entry, Error};
 use crate::device::loops::{self, Settings, Status, backing_path};
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::{VolumeId, digest};
-use crate::sys::{self, Doing, Failure};
+use crate::sys::{self, Failure, IoContext};
 use crate::{crash, lock};
 
 const TAG_PREFIX: &str = "blockagent:";
@@ -96,7 +96,7 @@ impl ImagePool {
         let tag = self.tag(id);
         let is_ours =
             |status: &Status| status.tag() == tag || image.is_some_and(|it| is_on(status, it));
-        if let Some(found) = loops::open_first(last_seen.cloned(), is_ours)? {
+        if let Some(found) = loops::open_first_matching(last_seen.cloned(), is_ours)? {
             return Ok(Some(found));
         }
         if image.is_some_and(sys::fs::is_sole_opener) {
@@ -106,7 +106,7 @@ impl ImagePool {
         let (named, others): (Vec<_>, Vec<_>) = loops::all_attached()?
             .into_iter()
             .partition(|node| backing_path(node).is_some_and(|path| path.contains(id.as_str())));
-        loops::open_first(
+        loops::open_first_matching(
             named.into_iter().chain(others.into_iter().filter(|_| image.is_some())),
             is_ours,
         )

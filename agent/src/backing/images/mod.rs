@@ -30,7 +30,7 @@ use self::identity::IdentityState;
 use super::{Entry, Error, Features, MAX_HEALTH_THREADS, Pool, Record, Reserve};
 use crate::id::{Kind, VolumeId};
 use crate::store::{self, Durability};
-use crate::sys::{Doing, Failure, if_exists};
+use crate::sys::{Failure, IoContext, if_exists};
 use crate::threads::Threads;
 use crate::{crash, lock};
 

@@ -12,7 +12,7 @@ use super::{ImagePool, btrfs};
 use crate::backing::Error;
 use crate::id::VolumeId;
 use crate::store::{self, Durability, unix_seconds};
-use crate::sys::{self, Doing, Failure, if_exists};
+use crate::sys::{self, Failure, IoContext, if_exists};
 use crate::{crash, lock};
 
 const OWN_FILES: [&str; 4] = ["image", btrfs::NEW_IMAGE, "record.json", "record.draft"];

@@ -7,7 +7,7 @@ use super::{ImagePool, Index};
 use crate::backing::{Entry, Error, Pool, Reserve, Space};
 use crate::id::VolumeId;
 use crate::lock;
-use crate::sys::{Doing, Failure};
+use crate::sys::{Failure, IoContext};
 
 const MAX_ENTRIES: usize = 10_000;
 
@@ -117,12 +117,12 @@ impl ImagePool {
         let space = index.count(space);
         // Work that has just ended may have taken its space after the measurement.
         let unseen = index.released_bytes.wrapping_sub(released_before);
-        let unwritten = space.writable().saturating_sub(index.reserved.written + unseen);
+        let unwritten = space.free_for_data().saturating_sub(index.reserved.written + unseen);
         if needed.entries > 0 && index.entries.len() + index.reserved.entries >= MAX_ENTRIES {
             return Err(Error::TooMany(MAX_ENTRIES));
         } else if space.is_read_only {
             return Err(Error::ReadOnly);
-        } else if space.spare() == 0 {
+        } else if space.free_above_reserve() == 0 {
             return Err(Error::Full);
         } else if needed.provisioned > space.available() {
             return Err(Error::NoRoom { needed: needed.provisioned, available: space.available() });

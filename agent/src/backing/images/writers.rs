@@ -10,7 +10,7 @@ use crate::backing::Error;
 use crate::device::loops;
 use crate::id::VolumeId;
 use crate::lock;
-use crate::sys::{self, Doing, open_files};
+use crate::sys::{self, IoContext, open_files};
 
 impl ImagePool {
     /// Fails if anything but the volume's own loop device has the image open for writing. The
@@ -38,7 +38,7 @@ impl ImagePool {
             return Ok(());
         }
         // A loop device that was just detached closes the image a moment later.
-        let gone = sys::while_busy(|| match has_writer() {
+        let gone = sys::retry_while_busy(|| match has_writer() {
             Ok(true) => Err(ErrorKind::ResourceBusy.into()),
             _ => Ok(()),
         });
@@ -55,7 +55,7 @@ impl ImagePool {
             if !loops::backing_path(&node).is_some_and(names_image) {
                 continue;
             }
-            match loops::open_first([node], |status| is_on(status, image))? {
+            match loops::open_first_matching([node], |status| is_on(status, image))? {
                 Some((_, status)) if is_tagged(&status) => has_own = true,
                 Some((device, _)) if !device.node.is_read_only() => {
                     return Err(

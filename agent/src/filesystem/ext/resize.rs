@@ -10,7 +10,7 @@ use super::{E2FSCK, RESIZE2FS};
 use crate::crash;
 use crate::filesystem::mounted::KEPT_ITS_SIZE;
 use crate::filesystem::{Error, MountedFilesystem, UnmountedDevice};
-use crate::sys::{self, Doing, Failure};
+use crate::sys::{self, Failure, IoContext};
 
 /// Why the kernel will not grow an ext filesystem.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

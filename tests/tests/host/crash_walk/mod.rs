@@ -59,7 +59,7 @@ struct Walk {
     node: Node,
     scenario: Scenario,
     log: PathBuf,
-    fuse: PathBuf,
+    crash_at: PathBuf,
     kills: Vec<String>,
     /// The case under way, which a failure prints.
     case: String,
@@ -69,12 +69,12 @@ impl Walk {
     /// Returns the point of each kill.
     fn through(scenario: Scenario) -> Vec<String> {
         let node = TestVolume::node(scenario.pool).stopped();
-        let (log, fuse) = (node.scratch.join("crash.log"), node.scratch.join("crash.fuse"));
+        let (log, crash_at) = (node.scratch.join("crash.log"), node.scratch.join("crash.crash_at"));
         node.set_env("BLOCKAGENT_CRASH_LOG", log.to_str());
-        node.set_env("BLOCKAGENT_CRASH_FUSE", fuse.to_str());
+        node.set_env("BLOCKAGENT_CRASH_AT", crash_at.to_str());
         node.start_agent();
         let mut walk =
-            Self { node, scenario, log, fuse, kills: Vec::new(), case: "no kill".into() };
+            Self { node, scenario, log, crash_at, kills: Vec::new(), case: "no kill".into() };
         for (point, nth) in walk.list_crash_points() {
             walk.crash_and_recover(&point, nth, Recovery::Repeat);
             // Half a wipe cannot be taken back.
@@ -131,7 +131,7 @@ impl Walk {
             assert_eq!(next_agent.status.signal(), Some(Signal::KILL.as_raw()));
             self.kills.push(point.into());
         }
-        fs::remove_file(&self.fuse).unwrap();
+        fs::remove_file(&self.crash_at).unwrap();
         node.start_agent();
 
         match recovery {
@@ -158,7 +158,7 @@ impl Walk {
 
     fn arm_crash_point(&self, point: &str, nth: usize) {
         fs::write(&self.log, "").unwrap();
-        fs::write(&self.fuse, format!("{point} {nth}")).unwrap();
+        fs::write(&self.crash_at, format!("{point} {nth}")).unwrap();
     }
 }
 

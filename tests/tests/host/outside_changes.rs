@@ -1,4 +1,4 @@
-//! Volumes that an operator or another driver has had a hand in.
+//! Volumes that an operator or another driver has changed.
 
 use std::fs;
 use std::os::unix::fs::symlink;
