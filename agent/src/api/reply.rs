@@ -4,7 +4,7 @@ use std::path::Path;
 
 use blockagent_proto::v1 as api;
 
-use crate::backing::{Entry, ObjectName, Purpose};
+use crate::backing::{ObjectName, PoolEntry, Purpose};
 use crate::check::{Check, Severity};
 use crate::device::{DeviceInstance, DeviceNode, DiskKind, Listing};
 use crate::filesystem::{Filesystem, Usage};
@@ -31,7 +31,7 @@ pub fn volume(report: &Report) -> api::Volume {
 
 pub fn snapshot(report: &Report) -> api::Snapshot {
     let (id, problems) = (report.id.as_str().into(), report.problems.iter().map(problem).collect());
-    let Some(Entry { record, allocated, .. }) = &report.entry else {
+    let Some(PoolEntry { record, allocated, .. }) = &report.entry else {
         return api::Snapshot { id, problems, ..api::Snapshot::default() };
     };
     api::Snapshot {
@@ -144,7 +144,7 @@ fn access(purpose: Purpose) -> api::Access {
     api::Access { r#type: Some(r#type) }
 }
 
-fn pool_volume(entry: &Entry) -> api::PoolVolume {
+fn pool_volume(entry: &PoolEntry) -> api::PoolVolume {
     let record = &entry.record;
     let from = |id: &VolumeId| match id.kind() {
         Kind::Snapshot => api::source::From::SnapshotId(id.as_str().into()),

@@ -317,7 +317,7 @@ impl Agent for Api {
         let id = request::volume(volume.as_ref())?;
         let (job, partition) = (call.job("forget", &id), request::partition(&id, partition)?);
         let Outcome { changed, value: found, .. } =
-            self.run(&call, job, move |it, _| ops::forget(it, partition, dry_run)).await?;
+            self.run(&call, job, move |it, _| ops::clear_used_flag(it, partition, dry_run)).await?;
         Ok(ForgetVolumeResponse { changed, found }.into())
     }
 

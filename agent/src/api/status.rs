@@ -35,13 +35,15 @@ fn about(id: &VolumeId, code: Code, error: &impl ToString) -> Status {
 fn code(error: &Error) -> Code {
     use Error::*;
     match error {
-        NoSuchSource(_) | NotAt(_) | Unreachable(_) => Code::NotFound,
-        NameTaken(_) | StagedOtherwise(_) | PublishedOtherwise { .. } => Code::AlreadyExists,
+        NoSuchSource(_) | NotAt(_) | InvalidVolumePath(_) => Code::NotFound,
+        NameTaken(_) | AlreadyStagedDifferently(_) | PublishedOtherwise { .. } => {
+            Code::AlreadyExists
+        }
         UnlikeSource { .. } => Code::InvalidArgument,
         SmallerThanSource(_) => Code::OutOfRange,
         TooManyTargets(_) => Code::ResourceExhausted,
         NotGrown { .. } | Stopping | NoAnswer => Code::Unavailable,
-        UnlikeStage(_)
+        PublishConflictsWithStage(_)
         | StagedElsewhere(_)
         | Unstaged
         | StillPublished(_)
@@ -50,10 +52,10 @@ fn code(error: &Error) -> Code {
         | NotOurs(_)
         | DeadMount(_)
         | ReadOnlyDevice(_)
-        | NeedsCheck
+        | GrowthInterrupted
         | Unhealthy(_)
         | ReadOnlyGrowth(_)
-        | PublishedOffline { .. }
+        | GrowthNeedsUnpublish { .. }
         | PartitionNotGrown(_)
         | GrowthFailedBefore(_)
         | FreezeExpired(_)

@@ -1,7 +1,7 @@
 //! Where a volume's block device comes from.
 //!
 //! Each kind of storage is a folder that implements [`Backing`], and also [`Pool`] if it creates
-//! its own volumes. [`Backings::pool_of`] is the one place that tells the kinds apart.
+//! its own volumes. [`Backings::pool_of`] is the one place that picks a volume's backing.
 
 mod backings;
 pub mod disk;
@@ -16,7 +16,7 @@ mod space;
 pub use backings::Backings;
 pub use error::{Error, Unavailable};
 pub use pool::{COPY_SAMPLE_BYTES, Draft, Features, Pool, Progress, Source};
-pub use record::{Entry, ObjectName, Purpose, Record};
+pub use record::{ObjectName, PoolEntry, Purpose, Record};
 pub use size::{SizeCheck, SizeRange};
 pub use space::{Reserve, Space};
 
@@ -57,7 +57,11 @@ pub trait Backing: Send + Sync {
     }
 
     /// Cancels a release that the kernel has put off until the device's last close.
-    fn cancel_release(&self, _id: &VolumeId, _last_seen: Option<&DeviceNode>) -> Result<(), Error> {
+    fn cancel_deferred_release(
+        &self,
+        _id: &VolumeId,
+        _last_seen: Option<&DeviceNode>,
+    ) -> Result<(), Error> {
         Ok(())
     }
 
@@ -96,8 +100,8 @@ pub trait Backing: Send + Sync {
         Ok(())
     }
 
-    /// The value for [`HistoryKey::file`], for a volume that someone else has mounted.
-    fn history_file(&self, _id: &VolumeId, _partition: u32) -> Option<String> {
+    /// The name of the history file of a volume that is being adopted, with `node` as its top.
+    fn history_file(&self, _id: &VolumeId, _node: &DeviceNode) -> Option<String> {
         None
     }
 
@@ -151,16 +155,16 @@ pub trait Backing: Send + Sync {
     }
 
     /// The volume's entry as it is now. Fails, saying why, if a trim would free nothing.
-    fn entry_for_trim(&self, id: &VolumeId) -> Result<Entry, Error>;
+    fn entry_for_trim(&self, id: &VolumeId) -> Result<PoolEntry, Error>;
 
     /// How many more bytes can be written before writes fail. `None` if the space is guaranteed.
     fn free_bytes(&self, _id: &VolumeId) -> Result<Option<u64>, Failure> {
         Ok(None)
     }
 
-    /// Frees what space it can if a mount may run out. Returns whether space is that short.
-    fn make_room_to_mount(&self, _id: &VolumeId) -> bool {
-        false
+    /// Frees what space it can if a mount may run out.
+    fn make_room_to_mount(&self, _id: &VolumeId) -> FreeSpace {
+        FreeSpace::Enough
     }
 
     /// The error to give in place of an I/O error, if the volume's writes fail for lack of space.
@@ -176,12 +180,12 @@ pub trait Backing: Send + Sync {
     // Reporting. These run without the volume's lock.
 
     /// The volume's entry, and what is wrong with its storage. May hang.
-    fn describe(&self, _id: &VolumeId) -> (Option<Entry>, Vec<Fault>) {
+    fn describe(&self, _id: &VolumeId) -> (Option<PoolEntry>, Vec<Fault>) {
         (None, Vec::new())
     }
 
     /// The volume's entry as last read. Never hangs.
-    fn cached_entry(&self, _id: &VolumeId) -> Option<Entry> {
+    fn cached_entry(&self, _id: &VolumeId) -> Option<PoolEntry> {
         None
     }
 
@@ -197,7 +201,7 @@ pub trait Backing: Send + Sync {
 const MAX_HEALTH_THREADS: usize = 128;
 
 /// How `wipe` and `forget` name the used flag among their findings.
-pub const USED_FLAG: &str = "this node's mark that the volume has been used";
+pub const USED_FLAG_FINDING: &str = "this node's mark that the volume has been used";
 
 /// Locks a whole device for one volume until the operation ends, or fails if another has it. A
 /// backing calls this if two ids can lead to one device.
@@ -217,7 +221,7 @@ pub struct AttachRequest<'a> {
 pub struct Attached {
     /// The whole device.
     pub device: BlockDevice,
-    /// The value for [`HistoryKey::file`].
+    /// The name of its history file, which the registry keeps for [`HistoryKey::file`].
     pub history_file: Option<String>,
     pub properties: Properties,
     /// The optional work that failed.
@@ -234,11 +238,18 @@ pub struct Properties {
     pub noise_is_blank: bool,
 }
 
+/// Whether the storage behind a volume has room for the writes of a mount or a repair.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum FreeSpace {
+    Enough,
+    Short,
+}
+
 /// Says where a volume's [`History`] is kept.
 #[derive(Clone, Copy)]
 pub struct HistoryKey<'a> {
     pub id: &'a VolumeId,
-    /// The name of its file in `state_dir`, for storage that has no records of its own.
+    /// The name of its history file in `state_dir`. `None` if the history is in its pool's record.
     pub file: Option<&'a str>,
 }
 

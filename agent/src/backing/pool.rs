@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
-use super::{Backing, Entry, Error, Record, Space};
+use super::{Backing, Error, PoolEntry, Record, Space};
 use crate::check::Check;
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::VolumeId;
@@ -50,7 +50,7 @@ pub trait Pool: Backing {
     fn ids(&self) -> Vec<VolumeId>;
 
     /// Reads the entry. `None` only if the pool is present and has no such volume or snapshot.
-    fn entry(&self, id: &VolumeId) -> Result<Option<Entry>, Error>;
+    fn entry(&self, id: &VolumeId) -> Result<Option<PoolEntry>, Error>;
 
     /// Opens a volume or snapshot to copy it. A snapshot may be deleted meanwhile, which must do
     /// the copy no harm.
@@ -72,7 +72,7 @@ pub trait Pool: Backing {
     ) -> Result<Box<dyn Draft + '_>, Error>;
 
     /// For a repeated create: fails unless the first one's result is intact and durable.
-    fn confirm_created(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error>;
+    fn confirm_created(&self, id: &VolumeId, entry: &PoolEntry) -> Result<(), Error>;
 
     /// Returns whether there was anything to delete.
     fn delete(&self, id: &VolumeId) -> Result<bool, Error>;
@@ -95,13 +95,13 @@ pub trait Draft {
     fn estimate_copy_time(&self, source: &Source) -> Result<Duration, Error>;
 
     /// Returns once the volume or snapshot durably exists.
-    fn commit(self: Box<Self>) -> Result<Entry, Error>;
+    fn commit(self: Box<Self>) -> Result<PoolEntry, Error>;
 }
 
 /// A volume or snapshot that is open to be copied.
 pub struct Source {
     pub id: VolumeId,
-    pub entry: Entry,
+    pub entry: PoolEntry,
     /// Its data, read-only.
     pub file: File,
 }

@@ -8,7 +8,7 @@ use crate::store;
 
 /// A volume's or snapshot's record, with the sizes that its storage has now.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct PoolEntry {
     pub record: Record,
     /// Zero if its data is missing.
     pub size: u64,

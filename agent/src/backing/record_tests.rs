@@ -14,7 +14,7 @@ prop_compose! {
     fn record()(
         (name, namespace) in any::<(String, String)>(),
         (created_unix_seconds, size_bytes, sector_size) in any::<(u64, u64, u32)>(),
-        (preallocated, used, needs_check, uuid) in any::<(bool, bool, bool, u128)>(),
+        (preallocated, used, growth_unfinished, uuid) in any::<(bool, bool, bool, u128)>(),
         filesystem in option::of(option::of(select(Filesystem::ALL))),
         (source, pending_size_bytes) in any::<(Option<String>, Option<u64>)>(),
     ) -> Record {
@@ -28,7 +28,7 @@ prop_compose! {
             preallocated,
             purpose: filesystem.map_or(Purpose::Block, Purpose::Filesystem),
             source: source.map(VolumeId::new),
-            history: History { used, needs_check, formatting: filesystem.flatten().map(intent), failed_growth: pending_size_bytes },
+            history: History { used, growth_unfinished, formatting: filesystem.flatten().map(intent), growth_failed_at_size: pending_size_bytes },
             pending_size_bytes,
         }
     }

@@ -57,7 +57,7 @@ impl Space {
     }
 
     /// Under a tenth is left, so space that volumes no longer use is worth taking back.
-    pub fn is_low(&self) -> bool {
+    pub fn needs_trim(&self) -> bool {
         self.free_above_reserve() < self.total / 10
     }
 

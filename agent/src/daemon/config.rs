@@ -8,7 +8,8 @@ use std::{fmt, fs};
 
 use anyhow::{Context, anyhow};
 use blockagent_proto::{DEFAULT_SOCKET, size};
-use serde::de::{Error as _, Visitor};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error as _, IgnoredAny, MapAccess, SeqAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::backing::Reserve;
@@ -217,7 +218,24 @@ fn options_by_filesystem<'de, D: Deserializer<'de>>(
 ) -> Result<HashMap<filesystem::Filesystem, Vec<String>>, D::Error> {
     #[derive(Deserialize)]
     struct List(#[serde(deserialize_with = "mount_options")] Vec<String>);
-    let lists = HashMap::<filesystem::Filesystem, List>::deserialize(value)?.into_iter();
+    struct Table;
+    impl<'de> Visitor<'de> for Table {
+        type Value = HashMap<filesystem::Filesystem, List>;
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list for each filesystem, such as extra_mount_options.ext4 = [\"dax\"]")
+        }
+        fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
+            HashMap::deserialize(MapAccessDeserializer::new(table))
+        }
+        /// `[]` means none.
+        fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+            match list.next_element::<IgnoredAny>()? {
+                None => Ok(HashMap::new()),
+                Some(_) => Err(A::Error::invalid_type(Unexpected::Seq, &self)),
+            }
+        }
+    }
+    let lists = value.deserialize_any(Table)?.into_iter();
     Ok(lists.map(|(name, List(list))| (name, list)).filter(|(_, list)| !list.is_empty()).collect())
 }
 
@@ -342,6 +360,8 @@ mod tests {
         let config = Config::parse(text.as_bytes()).unwrap();
         assert_eq!((config.pool.reserve, config.pool.overcommit), (Reserve::Bytes(10 << 30), 2.0));
         assert!(config.filesystem.never_format);
+        let none = Config::parse(b"filesystem.extra_mount_options = []").unwrap();
+        assert_eq!(none, Config::default());
         for (text, seconds) in [("1H 30m", Some(5400)), ("7 days", Some(604_800)), (" Off", None)] {
             let config = Config::parse(format!("trim.interval = '{text}'").as_bytes()).unwrap();
             assert_eq!(config.trim.interval, seconds.map(Duration::from_secs), "{text}");
@@ -360,6 +380,7 @@ mod tests {
             ("trim.interval = '0s'", "\"off\""),
             ("metrics.listen = ':9788'", "127.0.0.1:9788"),
             ("filesystem.extra_mount_options.xfs = ['logdev=']", "never allowed"),
+            ("filesystem.extra_mount_options = ['dax']", "a list for each filesystem"),
         ];
         for (line, fix) in cases {
             let message = Config::parse(format!("\n{line}\n").as_bytes()).unwrap_err().to_string();

@@ -190,7 +190,7 @@ impl Inventory {
     }
 
     /// `None` if the disk has been detached.
-    fn disk_at(&self, node: &DeviceNode) -> Option<Result<Disk, Ineligible>> {
+    pub fn disk_at(&self, node: &DeviceNode) -> Option<Result<Disk, Ineligible>> {
         let instance = node.instance();
         self.already_identified(&instance).map(Ok).or_else(|| Disk::read(&instance))
     }

@@ -91,7 +91,7 @@ pub trait Driver: Sync {
 
     /// Whether the signatures and superblocks are only those of the mkfs that was given `uuid`,
     /// and show that it never finished. The verdict checks the other blocks.
-    fn is_unfinished_format(&self, found: &Leftovers<'_>, uuid: Uuid) -> bool;
+    fn is_unfinished_format(&self, found: &UnfinishedFormatEvidence<'_>, uuid: Uuid) -> bool;
 
     // Growing it while it is mounted.
 
@@ -163,12 +163,11 @@ pub struct MkfsRequest<'a> {
 }
 
 /// What is on a device that has no finished filesystem, but on which a format was begun.
-pub struct Leftovers<'a> {
+pub struct UnfinishedFormatEvidence<'a> {
     pub signatures: &'a [&'a Signature],
     /// A primary superblock that is still marked as in progress.
     pub primary: Option<Superblock>,
     pub scan: &'a Scan,
-    /// The intent is in the volume's record, not in a marker. So the volume is an image, all of
-    /// whose data has been read.
-    pub is_intent_recorded: bool,
+    /// The volume is an image, so every extent was read, and not only the samples.
+    pub all_data_was_read: bool,
 }

@@ -79,7 +79,9 @@ impl Evidence {
             Contents::Other { scan, .. } => {
                 found.extend(scan.backups.first().map(Backup::to_string));
                 found.extend(scan.data.first().map(|offset| format!("data at byte {offset}")));
-                found.extend(scan.noise.map(|offset| format!("random bytes at byte {offset}")));
+                found.extend(
+                    scan.first_noise.map(|offset| format!("random bytes at byte {offset}")),
+                );
             }
             Contents::Finished(_) if found.is_empty() => found.push("a superblock".into()),
             Contents::Finished(_) | Contents::Holes => {}

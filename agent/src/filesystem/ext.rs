@@ -15,7 +15,7 @@ use uuid::Uuid;
 use self::superblock::{ExtSuperblock, SUPERBLOCK_AT};
 use super::debris::{DebrisKind, DebrisPiece};
 use super::direct_file::DirectFile;
-use super::driver::{Driver, Family, Leftovers, MkfsRequest, Superblock};
+use super::driver::{Driver, Family, MkfsRequest, Superblock, UnfinishedFormatEvidence};
 use super::scan::{Backup, Journal};
 use super::{Error, Filesystem, MIB, MountedFilesystem, UnmountedDevice};
 use crate::crash;
@@ -184,11 +184,11 @@ impl Driver for Ext {
 
     /// mke2fs writes the primary superblock last. A marker may be stale, so a filesystem that has
     /// another UUID, or a journal that has been used, belongs to someone else.
-    fn is_unfinished_format(&self, found: &Leftovers<'_>, uuid: Uuid) -> bool {
+    fn is_unfinished_format(&self, found: &UnfinishedFormatEvidence<'_>, uuid: Uuid) -> bool {
         let backups = &found.scan.backups;
         let journal_is_unused = match found.scan.journal {
             Journal::Fresh => true,
-            Journal::Missing => backups.is_empty() || found.is_intent_recorded,
+            Journal::Missing => backups.is_empty() || found.all_data_was_read,
             Journal::Used => false,
         };
         found.signatures.is_empty()
@@ -197,12 +197,12 @@ impl Driver for Ext {
     }
 
     fn fills_device(&self, mounted: &MountedFilesystem<'_>) -> Result<bool, Failure> {
-        let (size, superblock) = (mounted.device.node.size(), resize::live_superblock(mounted)?);
+        let (size, superblock) = (mounted.device_size, resize::live_superblock(mounted)?);
         Ok(superblock.blocks_to_fill(size).is_none() && superblock.limit(size).is_none())
     }
 
     fn bytes_written_by_growth(&self, mounted: &MountedFilesystem<'_>) -> Result<u64, Failure> {
-        let (size, superblock) = (mounted.device.node.size(), resize::live_superblock(mounted)?);
+        let (size, superblock) = (mounted.device_size, resize::live_superblock(mounted)?);
         Ok(superblock.blocks_to_fill(size).map_or(0, |it| superblock.bytes_written_to_reach(it)))
     }
 

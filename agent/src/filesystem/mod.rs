@@ -175,12 +175,13 @@ pub struct History {
     /// The used flag: it has been mounted, or published raw and writable, so it is never formatted.
     pub used: bool,
     /// An offline growth began and fsck has not passed since.
-    pub needs_check: bool,
+    #[serde(rename = "needs_check")]
+    pub growth_unfinished: bool,
     /// The format that was begun. A disk has this in its marker instead, where any node finds it.
     pub formatting: Option<Intent>,
     /// The size of the device when a growth failed, which is not tried again for that size.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub failed_growth: Option<u64>,
+    #[serde(rename = "failed_growth", default, skip_serializing_if = "Option::is_none")]
+    pub growth_failed_at_size: Option<u64>,
 }
 
 /// A fixed-size field of an on-disk structure whose length has been checked.

@@ -15,9 +15,15 @@ pub struct MountedFilesystem<'a> {
     pub filesystem: Filesystem,
     pub mount: &'a OpenMount,
     pub device: &'a BlockDevice,
+    /// The size to grow to. It is read once, because the device may grow again meanwhile.
+    pub device_size: u64,
 }
 
-impl MountedFilesystem<'_> {
+impl<'a> MountedFilesystem<'a> {
+    pub fn new(filesystem: Filesystem, mount: &'a OpenMount, device: &'a BlockDevice) -> Self {
+        Self { filesystem, mount, device, device_size: device.node.size() }
+    }
+
     pub fn fills_device(&self) -> Result<bool, Failure> {
         self.filesystem.0.fills_device(self)
     }

@@ -71,7 +71,7 @@ pub enum OptionalStep {
 pub enum NoPlan {
     Refused(Refusal),
     /// An offline growth was interrupted, and this stage may not run the fsck that must follow.
-    NeedsRepair,
+    GrowthInterrupted,
 }
 
 pub fn plan(evidence: &Evidence, request: &Request) -> Result<Plan, NoPlan> {
@@ -119,10 +119,10 @@ fn repairs(
     request: &Request,
     may_run_tools: bool,
 ) -> Result<Vec<Step>, NoPlan> {
-    let growth_was_interrupted = request.history.needs_check && filesystem.fsck().is_some();
+    let growth_was_interrupted = request.history.growth_unfinished && filesystem.fsck().is_some();
     let had_errors = superblock.has_errors;
     Ok(match (may_run_tools, growth_was_interrupted) {
-        (false, true) => return Err(NoPlan::NeedsRepair),
+        (false, true) => return Err(NoPlan::GrowthInterrupted),
         (false, false) => Vec::new(),
         (true, true) => vec![Step::RepairInterruptedGrowth],
         // fsck empties the journal even if its replay could not be written. The kernel keeps it.

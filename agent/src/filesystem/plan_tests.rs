@@ -18,7 +18,7 @@ fn describe(evidence: &Evidence, request: &Request) -> String {
     let Plan { filesystem, before_mount, after_mount } = match plan(evidence, request) {
         Ok(plan) => plan,
         Err(NoPlan::Refused(refusal)) => return format!("{refusal:?}"),
-        Err(NoPlan::NeedsRepair) => return "NeedsRepair".into(),
+        Err(NoPlan::GrowthInterrupted) => return "GrowthInterrupted".into(),
     };
     let before = before_mount.iter().map(|step| match step {
         Step::Format(proof) if proof.debris().is_empty() => "Format".into(),
@@ -72,7 +72,7 @@ fn clean(filesystem: Filesystem) -> Evidence {
 
 #[test]
 fn a_blank_device_is_formatted_unless_something_forbids_it() {
-    let noise = || scanned(Scan { noise: Some(0), ..Scan::default() });
+    let noise = || scanned(Scan { first_noise: Some(0), ..Scan::default() });
     let forbidden = Request {
         config_forbids_format: true,
         mount_option_forbids_format: true,
@@ -91,7 +91,7 @@ fn a_blank_device_is_formatted_unless_something_forbids_it() {
         // A new filesystem has no growth to repair.
         (
             blank(),
-            with_history(History { needs_check: true, ..History::default() }),
+            with_history(History { growth_unfinished: true, ..History::default() }),
             "ext4: Format, EraseMarker, ...",
         ),
         (noise(), plain(), "Noise(0)"),
@@ -113,7 +113,7 @@ fn an_interrupted_format_is_finished_only_if_all_that_is_there_is_its_own() {
         ..History::default()
     };
     let marked = || with_marker(EXT4, scanned(debris()));
-    let foreign = || scanned(Scan { foreign: Some(8192), ..debris() });
+    let foreign = || scanned(Scan { first_non_debris: Some(8192), ..debris() });
     let xfs = Request { wanted: Some(XFS), ..plain() };
     assert_plans([
         (marked(), plain(), "ext4: Format over debris, EraseMarker, ..."),
@@ -194,7 +194,8 @@ fn fsck_runs_for_recorded_errors_but_never_for_a_journal_alone() {
 
 #[test]
 fn nothing_is_mounted_after_an_interrupted_growth_until_fsck_has_passed() {
-    let interrupted = with_history(History { used: true, needs_check: true, ..History::default() });
+    let interrupted =
+        with_history(History { used: true, growth_unfinished: true, ..History::default() });
     assert_plans([
         (clean(EXT4), interrupted, "ext4: RepairInterruptedGrowth, ..."),
         (
@@ -202,9 +203,9 @@ fn nothing_is_mounted_after_an_interrupted_growth_until_fsck_has_passed() {
             Request { is_short_of_space: true, ..interrupted },
             "ext3: RepairInterruptedGrowth, ...",
         ),
-        (clean(EXT4), Request { mode: READ_ONLY, ..interrupted }, "NeedsRepair"),
-        (clean(EXT4), Request { mode: MOUNT_ONLY, ..interrupted }, "NeedsRepair"),
-        (clean(EXT4), Request { mode: ELSEWHERE, ..interrupted }, "NeedsRepair"),
+        (clean(EXT4), Request { mode: READ_ONLY, ..interrupted }, "GrowthInterrupted"),
+        (clean(EXT4), Request { mode: MOUNT_ONLY, ..interrupted }, "GrowthInterrupted"),
+        (clean(EXT4), Request { mode: ELSEWHERE, ..interrupted }, "GrowthInterrupted"),
         // It has been formatted anew elsewhere, and XFS has no fsck.
         (clean(XFS), interrupted, "xfs: ..."),
         (clean(XFS), Request { mode: READ_ONLY, ..interrupted }, "xfs: SetUsedFlag, mount"),

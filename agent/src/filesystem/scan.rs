@@ -26,10 +26,10 @@ pub struct Scan {
     pub backups: Vec<Backup>,
     /// The blocks that are neither zeros nor noise, in order.
     pub data: Vec<u64>,
-    /// The first block of noise.
-    pub noise: Option<u64>,
+    /// The offset of the first block of noise.
+    pub first_noise: Option<u64>,
     /// The first of `data` that the interrupted format, if there was one, would not have written.
-    pub foreign: Option<u64>,
+    pub first_non_debris: Option<u64>,
     /// It is read only if a format was interrupted.
     pub journal: Journal,
 }
@@ -82,7 +82,7 @@ impl Scan {
         // An image says where its data is, so none of that need go unseen.
         let may_be_empty = || {
             let scan = lock(&scan);
-            scan.foreign.or(scan.noise).is_none()
+            scan.first_non_debris.or(scan.first_noise).is_none()
         };
         let (mut at, is_image) = (0, direct.is_image()?);
         while is_image
@@ -105,13 +105,13 @@ impl Scan {
         let keep_first =
             |first: &mut Option<u64>| *first = Some(first.map_or(offset, |it| it.min(offset)));
         if is_noise(block) {
-            return keep_first(&mut self.noise);
+            return keep_first(&mut self.first_noise);
         }
         self.data.push(offset);
         match debris.map_or(BlockClass::Foreign, |it| it.classify(block, offset)) {
             BlockClass::Debris => {}
-            BlockClass::DebrisAndNoise => keep_first(&mut self.noise),
-            BlockClass::Foreign => keep_first(&mut self.foreign),
+            BlockClass::DebrisAndNoise => keep_first(&mut self.first_noise),
+            BlockClass::Foreign => keep_first(&mut self.first_non_debris),
         }
         // The first sectors hold primaries.
         for at in (0..block.len()).step_by(512).filter(|&at| offset + at as u64 >= 2048) {

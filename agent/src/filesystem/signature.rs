@@ -43,7 +43,7 @@ impl fmt::Display for Signature {
     }
 }
 
-/// Every one that there is. libblkid's usual calls stop at the first, or give up at the second.
+/// Finds all signatures. libblkid's usual calls return only the first, or fail if there are two.
 pub fn find(device: &File, direct: &DirectFile) -> io::Result<Vec<Signature>> {
     // libblkid reads through the page cache, which lives on while anyone holds the device open.
     fadvise(device, 0, None, Advice::DontNeed)?;

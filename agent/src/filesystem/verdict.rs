@@ -1,7 +1,7 @@
 //! The decision to mount, to format or to refuse. It reads nothing and writes nothing.
 
 use super::direct_file::block_of;
-use super::driver::Leftovers;
+use super::driver::UnfinishedFormatEvidence;
 use super::evidence::{Contents, Evidence};
 use super::refusal::{FormatBan, Refusal};
 use super::scan::Scan;
@@ -33,8 +33,8 @@ pub struct ProvenEmpty {
 }
 
 impl ProvenEmpty {
-    /// The sampled blocks that an interrupted format of ours left. In this order, erasing any first
-    /// few of them leaves the rest recognisable as that format's.
+    /// The offsets of the debris blocks, in the order to zero them. If the zeroing is interrupted,
+    /// the rest is still recognised as debris.
     pub(super) fn debris(&self) -> &[u64] {
         &self.debris
     }
@@ -56,16 +56,17 @@ pub fn verdict(evidence: &Evidence, policy: Policy) -> Verdict {
         }
         Contents::Other { unfinished, scan } => {
             let intent = policy.history.formatting.or(evidence.marker);
-            let is_intent_recorded = policy.history.formatting.is_some();
-            let found = Leftovers {
+            // Only an image has its intent in its history.
+            let all_data_was_read = policy.history.formatting.is_some();
+            let found = UnfinishedFormatEvidence {
                 signatures: &signatures,
                 primary: *unfinished,
                 scan,
-                is_intent_recorded,
+                all_data_was_read,
             };
             let is_unfinished = |it: Intent| it.filesystem.0.is_unfinished_format(&found, it.uuid);
             let checked = match !policy.history.used && intent.is_some_and(is_unfinished) {
-                true => check_no_data(scan.foreign, scan, policy),
+                true => check_no_data(scan.first_non_debris, scan, policy),
                 false => check_blank(&signatures, scan, policy),
             };
             checked.and_then(|()| {
@@ -125,7 +126,7 @@ fn check_blank(signatures: &[&Signature], scan: &Scan, policy: Policy) -> Result
 
 /// `data` is the first block that is not known to be debris.
 fn check_no_data(data: Option<u64>, scan: &Scan, policy: Policy) -> Result<(), Refusal> {
-    let noise = scan.noise.filter(|_| !policy.noise_is_blank).map(Refusal::Noise);
+    let noise = scan.first_noise.filter(|_| !policy.noise_is_blank).map(Refusal::Noise);
     data.map(Refusal::Data).or(noise).map_or(Ok(()), Err)
 }
 

@@ -34,7 +34,7 @@ fn only_one_supported_filesystem_of_the_right_type_is_used() {
 #[test]
 fn only_what_is_proven_empty_is_formatted() {
     let blank = || scanned(Scan::default());
-    let noise = || scanned(Scan { noise: Some(0), ..Scan::default() });
+    let noise = || scanned(Scan { first_noise: Some(0), ..Scan::default() });
     let by_chance = Signature { could_be_chance: true, ..signature("atari") };
     let plain = Policy::default();
     let ebs = Policy { noise_is_blank: true, ..plain };
@@ -72,12 +72,12 @@ fn a_marker_excuses_only_the_debris_of_its_own_mkfs() {
         (ext4(ext_debris(OURS, Journal::Missing)), "backup superblock"),
         (ext4(ext_debris(THEIRS, Journal::Fresh)), "backup superblock"),
         (ext4(Scan { journal: Journal::Used, ..data() }), "unknown data"),
-        (ext4(Scan { foreign: Some(4096), ..data() }), "unknown data"),
+        (ext4(Scan { first_non_debris: Some(4096), ..data() }), "unknown data"),
         (
-            ext4(Scan { foreign: Some(8192), ..ext_debris(OURS, Journal::Fresh) }),
+            ext4(Scan { first_non_debris: Some(8192), ..ext_debris(OURS, Journal::Fresh) }),
             "data at byte 8192",
         ),
-        (ext4(Scan { noise: Some(0), ..Scan::default() }), "random bytes"),
+        (ext4(Scan { first_noise: Some(0), ..Scan::default() }), "random bytes"),
         (signed(signature("btrfs"), ext4(data())), "btrfs"),
         (xfs(unfinished_xfs(OURS)), "FORMAT"),
         (xfs(unfinished_xfs(THEIRS)), "never finished"),

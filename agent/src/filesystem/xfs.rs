@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use uuid::Uuid;
 
 use super::debris::{DebrisKind, DebrisPiece};
-use super::driver::{Driver, Family, Leftovers, MkfsRequest, Superblock};
+use super::driver::{Driver, Family, MkfsRequest, Superblock, UnfinishedFormatEvidence};
 use super::scan::Backup;
 use super::{CRC32C, Error, Filesystem, MIB, MountedFilesystem, field};
 use crate::sys::direct::is_zero;
@@ -146,14 +146,14 @@ impl Driver for Xfs {
         is_debris.then_some(DebrisKind::Distinctive)
     }
 
-    fn is_unfinished_format(&self, found: &Leftovers<'_>, uuid: Uuid) -> bool {
+    fn is_unfinished_format(&self, found: &UnfinishedFormatEvidence<'_>, uuid: Uuid) -> bool {
         match found.primary.filter(|primary| primary.family == FAMILY) {
             Some(primary) => {
                 primary.uuid == uuid && found.signatures.iter().all(|it| it.name == "xfs")
             }
             // After a power cut, any of mkfs's writes may be missing. Unlike a disk, an image is
             // read whole, so a filesystem that has been used shows by its log and its files.
-            None => found.signatures.is_empty() && found.is_intent_recorded,
+            None => found.signatures.is_empty() && found.all_data_was_read,
         }
     }
 
@@ -212,7 +212,7 @@ fn possible_growth(mounted: &MountedFilesystem<'_>) -> Result<Option<(XfsGeometr
     let node = &mounted.device.node;
     let geometry = sys::fs::xfs_geometry(mounted.mount.dir())
         .doing(format_args!("read the size of the filesystem on {node}"))?;
-    let device_blocks = node.size() / u64::from(geometry.block_size);
+    let device_blocks = mounted.device_size / u64::from(geometry.block_size);
     let blocks = blocks_to_fill(geometry.data_blocks, geometry.group_blocks.into(), device_blocks);
     Ok(blocks.map(|blocks| (geometry, blocks)))
 }

@@ -1,7 +1,7 @@
 //! Creating volumes and snapshots, empty or as copies.
 
 use super::request::Create;
-use crate::backing::{self, Entry, Progress, Purpose, Record, Source};
+use crate::backing::{self, PoolEntry, Progress, Purpose, Record, Source};
 use crate::filesystem::{Evidence, Filesystem, History, Policy, Refusal, Verdict, verdict};
 use crate::id::VolumeId;
 use crate::store::unix_seconds;
@@ -13,7 +13,7 @@ pub fn create(
     volume: Volume<'_>,
     want: &Create,
     progress: &Progress,
-) -> Result<Outcome<Entry>, Error> {
+) -> Result<Outcome<PoolEntry>, Error> {
     let pool = volume.pool()?;
     if let Some(entry) = pool.entry(volume.id)? {
         let difference = difference(&entry, want);
@@ -52,7 +52,7 @@ pub fn snapshot(
     name: &str,
     source_id: &VolumeId,
     progress: &Progress,
-) -> Result<Outcome<Entry>, Error> {
+) -> Result<Outcome<PoolEntry>, Error> {
     if let Some(entry) = snapshot.pool()?.entry(snapshot.id)? {
         let differs = entry.record.source.as_ref() != Some(source_id);
         return confirm_existing(snapshot, entry, differs.then_some("source"));
@@ -77,9 +77,9 @@ pub fn snapshot(
 /// Answers a repeated create. `difference` is what it asks for that the first did not.
 fn confirm_existing(
     volume: Volume<'_>,
-    entry: Entry,
+    entry: PoolEntry,
     difference: Option<&'static str>,
-) -> Result<Outcome<Entry>, Error> {
+) -> Result<Outcome<PoolEntry>, Error> {
     if let Some(difference) = difference {
         return Err(Error::NameTaken(difference));
     }
@@ -98,7 +98,7 @@ fn build(
     record: Record,
     source: Option<Source>,
     progress: &Progress,
-) -> Result<Outcome<Entry>, Error> {
+) -> Result<Outcome<PoolEntry>, Error> {
     let draft = volume.pool()?.create(volume.id, record, source.as_ref())?;
     if let Some(source) = source {
         let source_id = source.id.clone();
@@ -154,7 +154,7 @@ fn choose_size(want: &Create, source: Option<u64>) -> Result<u64, Error> {
 }
 
 /// What a repeated create asks for that the first did not.
-fn difference(entry: &Entry, want: &Create) -> Option<&'static str> {
+fn difference(entry: &PoolEntry, want: &Create) -> Option<&'static str> {
     let (record, range) = (&entry.record, want.size);
     let is_its_size = |size| size == record.size_bytes || size == entry.size;
     let same_size = range.required.is_none_or(|it| range.fit(it).is_some_and(is_its_size));

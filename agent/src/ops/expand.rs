@@ -16,7 +16,7 @@ struct Situation {
     /// In what way it is read-only, if it is.
     read_only: Option<&'static str>,
     /// Where it is published, if it may grow only offline.
-    published_offline: Option<PathBuf>,
+    blocking_target: Option<PathBuf>,
     /// A device that its provider has yet to grow.
     short_device: Option<DeviceNode>,
     /// A partition that does not reach the device's new end.
@@ -65,7 +65,7 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
             backing.defer_growth(id, size.wanted)?;
             set_growth_due(volume, staged.as_mut(), true)?;
             let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-            Err(Error::PublishedOffline {
+            Err(Error::GrowthNeedsUnpublish {
                 node: want.node.clone().unwrap_or_else(hostname),
                 target,
             })
@@ -134,8 +134,8 @@ fn layers_are_grown(
     stack: &Stack<'_>,
     mount: Option<&(Filesystem, OpenMount)>,
 ) -> Result<bool, Error> {
-    let Some(&(filesystem, ref mount)) = mount else { return Ok(stack.sizes_agree()?) };
-    Ok(MountedFilesystem { filesystem, mount, device: stack.top() }.fills_device()?)
+    let Some(&(filesystem, ref mount)) = mount else { return Ok(stack.views_are_full_size()?) };
+    Ok(MountedFilesystem::new(filesystem, mount, stack.top()).fills_device()?)
 }
 
 fn grow_layers(stack: &Stack<'_>, mount: Option<&(Filesystem, OpenMount)>) -> Result<(), Error> {
@@ -161,7 +161,7 @@ fn situation(
     Situation {
         is_large_enough: size.is_large_enough && layers_are_grown,
         read_only,
-        published_offline: target.filter(|_| offline_only).cloned(),
+        blocking_target: target.filter(|_| offline_only).cloned(),
         short_device: size.short_device.clone(),
         short_partition: size.short_partition.clone(),
     }
@@ -171,7 +171,7 @@ fn decide(situation: Situation) -> Step {
     match situation {
         Situation { is_large_enough: true, .. } => Step::Nothing,
         Situation { read_only: Some(why), .. } => Step::RefuseReadOnly(why),
-        Situation { published_offline: Some(target), .. } => Step::RefusePublished(target),
+        Situation { blocking_target: Some(target), .. } => Step::RefusePublished(target),
         Situation { short_device: Some(device), .. } => Step::WaitForDevice(device),
         Situation { short_partition: Some(partition), .. } => Step::RefusePartition(partition),
         _ => Step::Grow,
@@ -196,7 +196,7 @@ mod tests {
         let mut situation = Situation {
             is_large_enough: true,
             read_only: Some("staged read-only"),
-            published_offline: Some(target.clone()),
+            blocking_target: Some(target.clone()),
             short_device: Some(device.clone()),
             short_partition: Some(partition.clone()),
         };
@@ -205,7 +205,7 @@ mod tests {
         assert_eq!(decide(situation.clone()), Step::RefuseReadOnly("staged read-only"));
         situation.read_only = None;
         assert_eq!(decide(situation.clone()), Step::RefusePublished(target));
-        situation.published_offline = None;
+        situation.blocking_target = None;
         assert_eq!(decide(situation.clone()), Step::WaitForDevice(device));
         situation.short_device = None;
         assert_eq!(decide(situation), Step::RefusePartition(partition));

@@ -30,7 +30,7 @@ const STUCK_AFTER: Duration = Duration::from_secs(120);
 
 /// The health checks that are running now. A finished check's result is not kept.
 #[derive(Default)]
-pub(super) struct HealthCache(Mutex<HashMap<VolumeId, HealthCheck>>);
+pub(super) struct RunningHealthChecks(Mutex<HashMap<VolumeId, HealthCheck>>);
 
 #[derive(Clone)]
 struct HealthCheck {

@@ -50,8 +50,8 @@ pub async fn maintain(runner: Arc<Runner>) {
             next_sync = Instant::now() + SYNC_INTERVAL;
         }
         let is_due = next_trim.is_some_and(|it| Instant::now() >= it);
-        if interval.is_some() && space.is_some_and(|it| is_due || it.is_low()) {
-            for id in mounted.iter().filter(|id| volumes.backings.of(id).is_sparse(id)) {
+        if interval.is_some() && space.is_some_and(|it| is_due || it.needs_trim()) {
+            for id in mounted.iter().filter(|id| volumes.backings.pool_of(id).is_some()) {
                 trim_in_parts(&runner, id, if is_due { 0 } else { MIN_GAIN_WHEN_LOW }).await;
             }
         }
@@ -66,7 +66,7 @@ fn mounted_writable(volumes: &Volumes) -> Vec<VolumeId> {
     staged.filter(|it| it.filesystem.is_some() && !it.read_only).map(|it| it.id).collect()
 }
 
-/// Only a sync tells of failed writes that no tracer has counted.
+/// Syncs the filesystem, to detect failed writes on a volume whose latency is not traced.
 async fn sync(runner: &Arc<Runner>, id: &VolumeId) {
     let sync = |volume: Volume<'_>| {
         if let Some(Ok((Some(mount), _))) =

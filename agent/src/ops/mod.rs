@@ -35,4 +35,4 @@ pub use stage::stage;
 pub use trim::trim;
 pub use unpublish::unpublish;
 pub use unstage::unstage;
-pub use wipe::{forget, wipe};
+pub use wipe::{clear_used_flag, wipe};

@@ -26,7 +26,9 @@ pub fn publish(volume: Volume<'_>, want: &Publish) -> Result<Outcome, Error> {
     again.read_only = previous.as_ref().map_or(again.read_only, |it| it.read_only);
     let (outcome, staged) =
         match stage::stage_or_roll_back(volume, &again, at.as_ref(), previous, true) {
-            Err(Error::StagedOtherwise(how)) => return Err(Error::UnlikeStage(how)),
+            Err(Error::AlreadyStagedDifferently(how)) => {
+                return Err(Error::PublishConflictsWithStage(how));
+            }
             restaged => restaged?.split(),
         };
     let published = publish_staged(volume, want, staged.clone(), &target).inspect_err(|_| {
@@ -58,14 +60,14 @@ fn publish_staged(
     let existing = publication_at(volume, &mut staged, target)?;
     let mut needed_stage = want.stage.clone();
     needed_stage.read_only = publication.read_only;
-    let unlike_stage = stage::difference(&staged, &needed_stage, false);
+    let unlike_stage = stage::difference(&staged, &needed_stage, stage::Match::EnoughToPublish);
     if let Some(existing) = &existing
         && let Some(difference) = difference(existing, &publication, unlike_stage.is_some())
     {
         return Err(Error::PublishedOtherwise { target: path.into(), difference });
     }
     if let Some(how) = unlike_stage {
-        return Err(Error::UnlikeStage(how));
+        return Err(Error::PublishConflictsWithStage(how));
     }
     let mount = open_healthy_mount(volume, want, &staged, publication.read_only)?;
     if existing.is_some() {
@@ -93,7 +95,7 @@ fn publish_staged(
         drop(volume.shared.registry.save(&before));
         drop(Stack::detach_view(volume, path));
     })?;
-    Ok(Outcome::changed(true).then(Outcome::of_optional("the volume keeps its old size", grown)))
+    Ok(Outcome::changed(true).then(Outcome::warn_on_error("the volume keeps its old size", grown)))
 }
 
 /// The publication that is mounted at `target`. A record of one that is not is dropped.
@@ -125,7 +127,7 @@ fn open_healthy_mount(
     read_only: bool,
 ) -> Result<Option<OpenMount>, Error> {
     let Some((request, filesystem)) = want.stage.mount.as_ref().zip(staged.filesystem) else {
-        return Stack::cancel_close(volume, staged).map(|()| None);
+        return Stack::cancel_deferred_release(volume, staged).map(|()| None);
     };
     prepare::check_mount_options(volume, &request.options, filesystem)?;
     let (mount, problem) = health::open_staging_mount(volume, staged)?;

@@ -120,7 +120,8 @@ impl Queue {
         all
     }
 
-    /// Joining past a waiter would reorder calls: a stage would get OK and then be unstaged.
+    /// The running job, if it is identical and no other call is queued. Otherwise a stage could join
+    /// an earlier stage, return OK, and then be undone by a queued unstage.
     fn joinable(&self, job: &Job) -> Option<Arc<Running>> {
         let queues = lock(&self.0);
         let running = queues.get(&job.id).filter(|queue| queue.slots == 1)?.running.as_ref()?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use blockagent_proto::deadline::less_margin;
 use tokio::time::{Instant, timeout_at};
 
-use super::inspect::HealthCache;
+use super::inspect::RunningHealthChecks;
 use super::queue::{self, Job, Queue};
 use crate::backing::Progress;
 use crate::volume::{Error, Outcome, Volume, Volumes};
@@ -19,7 +19,7 @@ const RESCAN_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Runner {
     pub volumes: Volumes,
     pub queue: Queue,
-    pub(super) health: HealthCache,
+    pub(super) health: RunningHealthChecks,
 }
 
 pub enum CallError {
@@ -30,7 +30,7 @@ pub enum CallError {
 
 impl Runner {
     pub fn new(volumes: Volumes) -> Self {
-        Self { volumes, queue: Queue::default(), health: HealthCache::default() }
+        Self { volumes, queue: Queue::default(), health: RunningHealthChecks::default() }
     }
 
     /// Runs `work` on the job's volume. Also returns how long the call waited for an absent device.

@@ -4,6 +4,7 @@ use super::request::Stage;
 use crate::crash;
 use crate::filesystem::plan::StageMode;
 use crate::mount::{ConfinedPath, MountPointType};
+use crate::volume::host_use::DeviceUse;
 use crate::volume::prepare;
 use crate::volume::{Error, Outcome, Stack, Staged, Volume, host_use, mounts};
 
@@ -19,10 +20,10 @@ pub fn stage(volume: Volume<'_>, want: &Stage) -> Result<Outcome, Error> {
     let at = validate(volume, want)?;
     let previous = match current_state(volume, at.as_ref())? {
         StageState::Staged(staged) => {
-            if let Some(difference) = difference(&staged, want, true) {
-                return Err(Error::StagedOtherwise(difference));
+            if let Some(difference) = difference(&staged, want, Match::Exact) {
+                return Err(Error::AlreadyStagedDifferently(difference));
             }
-            Stack::cancel_close(volume, &staged)?;
+            Stack::cancel_deferred_release(volume, &staged)?;
             host_use::check_unpublished_raw_volume(volume, &staged)?;
             volume.shared.registry.set_unstaged(volume.id, false)?;
             return Ok(Outcome::changed(false));
@@ -81,8 +82,9 @@ pub(super) fn stage_or_roll_back(
     mount_only: bool,
 ) -> Result<Outcome<Staged>, Error> {
     let published = previous.as_ref().filter(|it| !it.publications.is_empty());
-    if let Some(difference) = published.and_then(|it| difference(it, want, false)) {
-        return Err(Error::StagedOtherwise(difference));
+    if let Some(difference) = published.and_then(|it| difference(it, want, Match::EnoughToPublish))
+    {
+        return Err(Error::AlreadyStagedDifferently(difference));
     }
     attach_and_mount(volume, want, at, previous, mount_only).inspect_err(|_| roll_back(volume))
 }
@@ -136,7 +138,7 @@ fn attach_and_mount(
         history_file: stack.history_key().file.map(str::to_owned),
         ..previous.unwrap_or_else(|| Staged::new(volume.id, node))
     };
-    let is_mounted_elsewhere = host_use::check_for_stage(&stack, &staged, is_first)?;
+    let device_use = host_use::refuse_if_used_by_host(&stack, &staged, is_first)?;
     if node.is_read_only() && !read_only {
         return Err(Error::ReadOnlyDevice(node.clone()));
     }
@@ -150,6 +152,7 @@ fn attach_and_mount(
         save_record(volume, &staged)?;
         return Ok(outcome.with_value(staged));
     };
+    let is_mounted_elsewhere = device_use == DeviceUse::HeldExclusively;
     let mode = StageMode { read_only, mount_only, is_mounted_elsewhere };
     let mounted = prepare::mount_filesystem(&stack, properties, mount, mode)?;
     let (outcome, (filesystem, detached)) = outcome.then(mounted).split();
@@ -166,9 +169,17 @@ fn save_record(volume: Volume<'_>, staged: &Staged) -> Result<(), Error> {
     Ok(volume.shared.registry.save(staged)?)
 }
 
-/// How the volume is staged, if that is not as wanted. Unless `exactly`, a difference that a
-/// bind mount can make up for does not count.
-pub(super) fn difference(staged: &Staged, want: &Stage, exactly: bool) -> Option<String> {
+/// How closely an existing stage must match a request.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Match {
+    Exact,
+    /// The mount options may differ, and the stage may be writable where read-only is wanted.
+    EnoughToPublish,
+}
+
+/// Describes how the existing stage differs from `want`, if it does.
+pub(super) fn difference(staged: &Staged, want: &Stage, needed: Match) -> Option<String> {
+    let exactly = needed == Match::Exact;
     let wanted = want.mount.as_ref().map(|mount| mount.filesystem);
     let same_options = staged.options.as_ref().is_none_or(|options| *options == want.options());
     Some(match (staged.filesystem, wanted) {

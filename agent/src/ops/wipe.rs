@@ -2,7 +2,7 @@
 //!
 //! Each outcome's value is what was found, a phrase for each finding.
 
-use crate::backing::{ResetRequest, USED_FLAG};
+use crate::backing::{ResetRequest, USED_FLAG_FINDING};
 use crate::volume::{Error, Outcome, Volume, host_use, mounts};
 
 pub fn wipe(
@@ -20,7 +20,7 @@ pub fn wipe(
     Ok(Outcome::changed(!dry_run && !found.is_empty()).with_value(found))
 }
 
-pub fn forget(
+pub fn clear_used_flag(
     volume: Volume<'_>,
     partition: u32,
     dry_run: bool,
@@ -29,7 +29,7 @@ pub fn forget(
     let lock = volume.shared.registry.device_lock(volume.id);
     let request = ResetRequest { partition, dry_run, lock_device: &|node| lock.acquire(node) };
     let was_used = volume.backing.clear_used_flag(volume.id, request)?;
-    let found = Vec::from_iter(was_used.then(|| USED_FLAG.into()));
+    let found = Vec::from_iter(was_used.then(|| USED_FLAG_FINDING.into()));
     Ok(Outcome::changed(was_used && !dry_run).with_value(found))
 }
 

@@ -23,7 +23,7 @@ pub trait Format: Serialize + DeserializeOwned {
 
 /// The paths whose folder this process has synced since it last changed them.
 static SYNCED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-/// Forgetting a path costs one more sync.
+/// The most paths to remember as synced. One that is forgotten is only synced again.
 const MAX_SYNCED: usize = 2048;
 
 #[derive(Debug, thiserror::Error)]
@@ -155,8 +155,8 @@ pub fn sync_parent(path: &Path, durability: Durability) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Makes sure that a path which needs no change is on disk as it reads. The call that changed it may
-/// have been killed, or have failed, between its rename and its sync.
+/// Syncs the path's folder, in case an earlier call renamed or removed the file, and was killed or
+/// failed before it could sync.
 pub fn ensure_durable(path: &Path) -> Result<(), Failure> {
     if lock(&SYNCED).contains(path) {
         return Ok(());

@@ -21,19 +21,19 @@ pub enum Error {
     #[error("it is neither staged nor published at {0:?}. Give a path where it is")]
     NotAt(PathBuf),
     #[error("it is not at that path: {0}")]
-    Unreachable(PathError),
+    InvalidVolumePath(PathError),
 
     #[error("its source holds {found}, so a copy cannot be {wanted}. Ask for {found}")]
     UnlikeSource { found: filesystem::Filesystem, wanted: filesystem::Filesystem },
     #[error("the name is taken by one with another {0}. Use another name")]
     NameTaken(&'static str),
     #[error("it is staged there already, but {0}. Unstage it first")]
-    StagedOtherwise(String),
+    AlreadyStagedDifferently(String),
     #[error("it is published at {target} already, but {difference}. Unpublish it first")]
     PublishedOtherwise { target: PathBuf, difference: &'static str },
 
     #[error("it cannot be published like this, as it is staged {0}. Stage it again to match")]
-    UnlikeStage(String),
+    PublishConflictsWithStage(String),
     #[error("it is staged at {0}. Use that path, or unstage it there first")]
     StagedElsewhere(PathBuf),
     #[error("it has been unstaged. Stage it before publishing it")]
@@ -60,7 +60,7 @@ pub enum Error {
     #[error(
         "an offline growth of its filesystem was cut short. Stage it writable, which checks it"
     )]
-    NeedsCheck,
+    GrowthInterrupted,
     #[error("{}", .0.message)]
     Unhealthy(Problem),
 
@@ -72,7 +72,7 @@ pub enum Error {
         "it grows only offline, and is published on the node {node} at {target}. Stopping the \
          workload that uses it lets the resize finish"
     )]
-    PublishedOffline { node: String, target: PathBuf },
+    GrowthNeedsUnpublish { node: String, target: PathBuf },
     #[error(
         "{device} has {} and has not grown to {} yet. Grow the disk where it is provided, or wait for \
          that to finish, and try again", Size(*size), Size(*wanted)

@@ -12,15 +12,15 @@ use crate::lock;
 use crate::tool::{Exit, Program};
 
 #[derive(Default)]
-pub struct FailedChecks(Mutex<HashMap<VolumeId, FailedCheck>>);
+pub struct FailedRepairs(Mutex<HashMap<VolumeId, FailedRepair>>);
 
-struct FailedCheck {
+struct FailedRepair {
     /// The fsck that ran, and the checksum of the superblock that it left, which any repair changes.
     inputs: (Program, Option<u32>),
     exit: Exit,
 }
 
-impl FailedChecks {
+impl FailedRepairs {
     pub fn forget(&self, id: &VolumeId) {
         lock(&self.0).remove(id);
     }
@@ -37,7 +37,7 @@ pub fn repair(
         let fingerprint = unmounted.read_superblock()?.map(|it| it.fingerprint);
         Ok::<_, Error>((unmounted.program(fsck)?, fingerprint))
     };
-    let (failed, now) = (&volume.shared.failed_checks, inputs()?);
+    let (failed, now) = (&volume.shared.failed_repairs, inputs()?);
     if let Some(earlier) = lock(&failed.0).get(volume.id).filter(|it| it.inputs == now) {
         return Err(unmounted.needs_repair(fsck, earlier.exit.clone()).into());
     }
@@ -47,7 +47,7 @@ pub fn repair(
     if let Err(filesystem::Error::NeedsRepair { exit, .. }) = &repaired
         && !is_short_of_space
     {
-        let failure = FailedCheck { inputs: inputs()?, exit: exit.clone() };
+        let failure = FailedRepair { inputs: inputs()?, exit: exit.clone() };
         lock(&failed.0).insert(volume.id.clone(), failure);
     }
     Ok(repaired?)

@@ -14,12 +14,12 @@ pub fn grow_online(
     mount: &OpenMount,
 ) -> Result<(), Error> {
     let Volume { id, backing, .. } = stack.volume;
-    let mounted = MountedFilesystem { filesystem, mount, device: stack.top() };
+    let mounted = MountedFilesystem::new(filesystem, mount, stack.top());
     if mounted.fills_device()? {
         return Ok(());
     }
-    let size = stack.top().node.size();
-    if backing.history(stack.history_key())?.failed_growth == Some(size) {
+    let size = mounted.device_size;
+    if backing.history(stack.history_key())?.growth_failed_at_size == Some(size) {
         return Err(Error::GrowthFailedBefore(size));
     }
     // The new metadata takes space in a sparse volume, and a write that fails midway does harm.
@@ -31,7 +31,7 @@ pub fn grow_online(
     }
     let grown = mounted.grow_online();
     if matches!(grown, Err(filesystem::Error::DidNotGrow(..))) {
-        record_failure(stack)?;
+        record_failure(stack, size)?;
     }
     Ok(grown?)
 }
@@ -48,14 +48,16 @@ pub(super) fn grow_offline(
     let resized = unmounted.grow_offline().map_err(|error| warn_of_failure(stack, error.into()));
     // Even after a success: with sparse_super2, resize2fs 1.47 can mark a used block as free.
     fsck::repair(stack.volume, unmounted, false)?;
-    stack.volume.backing.update_history(stack.history_key(), &|it| it.needs_check = false)?;
+    stack.volume.backing.update_history(stack.history_key(), &|it| it.growth_unfinished = false)?;
     Ok(resized.err().unwrap_or_default())
 }
 
-/// Keeps a growth to the device's present size from being tried again.
-pub(super) fn record_failure(stack: &Stack<'_>) -> Result<(), backing::Error> {
-    let size = stack.top().node.size();
-    stack.volume.backing.update_history(stack.history_key(), &|it| it.failed_growth = Some(size))
+/// Keeps a growth to this size from being tried again.
+pub(super) fn record_failure(stack: &Stack<'_>, size: u64) -> Result<(), backing::Error> {
+    stack
+        .volume
+        .backing
+        .update_history(stack.history_key(), &|it| it.growth_failed_at_size = Some(size))
 }
 
 fn begin_offline_growth(stack: &Stack<'_>, unmounted: &UnmountedDevice<'_>) -> Result<(), Error> {
@@ -65,14 +67,14 @@ fn begin_offline_growth(stack: &Stack<'_>, unmounted: &UnmountedDevice<'_>) -> R
     // A resize tool accepts only a filesystem that fsck has marked as checked.
     unmounted.repair()?;
     backing.check_no_other_writer(id)?;
-    Ok(backing.update_history(stack.history_key(), &|it| it.needs_check = true)?)
+    Ok(backing.update_history(stack.history_key(), &|it| it.growth_unfinished = true)?)
 }
 
 fn warn_of_failure(stack: &Stack<'_>, error: Error) -> Outcome {
     let is_recorded = matches!(&error, Error::Filesystem(it) if tool_ran_and_failed(it))
-        && record_failure(stack).is_ok();
+        && record_failure(stack, stack.top().node.size()).is_ok();
     let retry = if is_recorded { ", and stays so until blockctl grow --retry" } else { "" };
-    Outcome::of_optional(&format!("{NOT_GROWN}{retry}"), Err(error))
+    Outcome::warn_on_error(&format!("{NOT_GROWN}{retry}"), Err(error))
 }
 
 /// A tool that could not start is worth another try at the next stage. One that failed is not.

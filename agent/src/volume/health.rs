@@ -1,7 +1,7 @@
 //! Describes a volume and its health, without taking its lock or changing it.
 
 use super::{Error, Problem, Reason, Staged, Volume, mounts};
-use crate::backing::{Entry, Fault};
+use crate::backing::{Fault, PoolEntry};
 use crate::device::DeviceStats;
 use crate::filesystem::{Condition, Usage};
 use crate::id::VolumeId;
@@ -12,7 +12,7 @@ pub struct Report {
     pub id: VolumeId,
     pub size: u64,
     /// `None` if the volume is not a pool's, or if its record cannot be read.
-    pub entry: Option<Entry>,
+    pub entry: Option<PoolEntry>,
     pub staged: Option<Staged>,
     /// `None` unless it is staged and its device is there.
     pub stats: Option<DeviceStats>,
@@ -21,7 +21,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn from_records(id: &VolumeId, entry: Option<Entry>, staged: Option<Staged>) -> Self {
+    pub fn from_records(id: &VolumeId, entry: Option<PoolEntry>, staged: Option<Staged>) -> Self {
         let (id, size) = (id.clone(), entry.as_ref().map_or(0, |it| it.size));
         Self { id, size, entry, staged, stats: None, usage: None, problems: Vec::new() }
     }

@@ -7,18 +7,30 @@ use crate::backing::{self, host_use};
 use crate::device::DeviceNode;
 use crate::mount::table::{self, Entry};
 
-/// Fails if the host uses the device that is about to be staged. Otherwise returns whether the
-/// device is in use all the same, as by a filesystem that a pod still has mounted.
-pub fn check_for_stage(stack: &Stack<'_>, staged: &Staged, is_first: bool) -> Result<bool, Error> {
+/// The state of a device that the host is not using.
+#[derive(Clone, Copy, PartialEq)]
+pub enum DeviceUse {
+    Free,
+    /// As by a filesystem that a pod still has mounted.
+    HeldExclusively,
+}
+
+/// Fails if the host uses the device that is about to be staged.
+pub fn refuse_if_used_by_host(
+    stack: &Stack<'_>,
+    staged: &Staged,
+    is_first: bool,
+) -> Result<DeviceUse, Error> {
     // After the first stage, the user may be the volume's own filesystem, or a pod's LVM.
     if is_first && !stack.volume.backing.owns_devices() {
         host_use::check_unused(stack.bottom())?;
-        return Ok(false);
+        return Ok(DeviceUse::Free);
     }
     check_used_only_by_pods(stack, staged)
 }
 
-/// A raw block volume has no mount that would keep the host away until a pod gets it.
+/// Fails if the host has begun to use a staged raw volume that has no target. Nothing holds such a
+/// device exclusively.
 pub fn check_unpublished_raw_volume(volume: Volume<'_>, staged: &Staged) -> Result<(), Error> {
     if staged.filesystem.is_none() && staged.publications.is_empty() {
         check_used_only_by_pods(&Stack::reopen(volume, staged)?, staged)?;
@@ -37,11 +49,11 @@ pub fn check_detached(volume: Volume<'_>) -> Result<(), Error> {
     Err(Error::InUse(staged.map_or(device.to_string(), |it| it.describe_location())))
 }
 
-/// Refuses only what is certainly the host's. Returns whether anything holds the device exclusively.
-fn check_used_only_by_pods(stack: &Stack<'_>, staged: &Staged) -> Result<bool, Error> {
+/// Refuses only what is certainly the host's.
+fn check_used_only_by_pods(stack: &Stack<'_>, staged: &Staged) -> Result<DeviceUse, Error> {
     let is_held = !stack.top().can_open_exclusively()?;
     if !is_held && staged.partition == 0 {
-        return Ok(false);
+        return Ok(DeviceUse::Free);
     }
     let disk = stack.top().node.whole();
     let nodes: Vec<DeviceNode> = disk.partitions().into_iter().chain([disk.clone()]).collect();
@@ -63,6 +75,7 @@ fn check_used_only_by_pods(stack: &Stack<'_>, staged: &Staged) -> Result<bool, E
         || staged.filesystem.and_then(|_| nodes.iter().find_map(host_use::describe_holder));
     match mounted.or_else(mapped) {
         Some(holder) => Err(backing::Error::UsedByHost { disk, holder }.into()),
-        None => Ok(is_held),
+        None if is_held => Ok(DeviceUse::HeldExclusively),
+        None => Ok(DeviceUse::Free),
     }
 }

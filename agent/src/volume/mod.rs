@@ -36,7 +36,7 @@ pub use stack::Stack;
 pub use staged::{Publication, Staged};
 pub use trim_log::SpaceUse;
 
-use self::fsck::FailedChecks;
+use self::fsck::FailedRepairs;
 use self::trim_log::TrimLog;
 use crate::backing::{self, Backing, Backings, Pool};
 use crate::filesystem::Filesystem;
@@ -62,7 +62,7 @@ pub struct Volumes {
     pub tools: Tools,
     pub freezer: Freezer,
     pub trims: TrimLog,
-    failed_checks: FailedChecks,
+    failed_repairs: FailedRepairs,
 }
 
 /// One volume or snapshot, which need not exist. This is what an operation works on.
@@ -82,9 +82,9 @@ impl Volumes {
         tools: Tools,
         freezer: Freezer,
     ) -> Self {
-        let (backings, trims, failed_checks) =
-            (Arc::new(backings), TrimLog::default(), FailedChecks::default());
-        Self { settings, backings, registry, roots, tools, freezer, trims, failed_checks }
+        let (backings, trims, failed_repairs) =
+            (Arc::new(backings), TrimLog::default(), FailedRepairs::default());
+        Self { settings, backings, registry, roots, tools, freezer, trims, failed_repairs }
     }
 
     pub fn get<'a>(&'a self, id: &'a VolumeId) -> Volume<'a> {
@@ -116,6 +116,6 @@ impl<'a> Volume<'a> {
     /// Drops what the agent remembers of the volume's contents, once those have been erased.
     pub fn forget_contents(self) {
         self.shared.trims.forget(self.id);
-        self.shared.failed_checks.forget(self.id);
+        self.shared.failed_repairs.forget(self.id);
     }
 }

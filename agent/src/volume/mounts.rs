@@ -67,7 +67,7 @@ pub fn discover(volume: Volume<'_>) -> Result<Option<Staged>, Failure> {
         let Some(path) = path else { continue };
 
         let staged = found.get_or_insert_with(|| {
-            let history_file = backing.history_file(id, node.partition_number());
+            let history_file = backing.history_file(id, node);
             Staged { filesystem, history_file, ..Staged::new(id, node) }
         });
         // The oldest mount is the staging one, unless it is named as kubelet names its targets.
@@ -93,7 +93,7 @@ pub fn discover_at(volume: Volume<'_>, path: &Path) -> Result<Staged, Error> {
 pub fn confine_expected(volume: Volume<'_>, path: &Path) -> Result<ConfinedPath, Error> {
     volume.shared.roots.confine("path", path).map_err(|error| match error {
         PathError::System(failure) => failure.into(),
-        error => Error::Unreachable(error),
+        error => Error::InvalidVolumePath(error),
     })
 }
 

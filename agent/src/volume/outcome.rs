@@ -20,7 +20,7 @@ impl Outcome {
     }
 
     /// The outcome of optional work: a failure becomes a warning that starts with `consequence`.
-    pub fn of_optional(consequence: &str, result: Result<(), impl Display>) -> Self {
+    pub fn warn_on_error(consequence: &str, result: Result<(), impl Display>) -> Self {
         let warning = result.err().map(|error| format!("{consequence}: {error}"));
         Self { warnings: warning.into_iter().collect(), ..Self::default() }
     }

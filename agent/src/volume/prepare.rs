@@ -2,7 +2,7 @@
 
 use super::growth::{self, NOT_GROWN};
 use super::{Error, Outcome, Stack, Volume, fsck};
-use crate::backing::{self, Properties};
+use crate::backing::{self, FreeSpace, Properties};
 use crate::filesystem::plan::{self, NoPlan, OptionalStep, Plan, StageMode, Step};
 use crate::filesystem::{self, Filesystem, FormatOptions, History, UnmountedDevice};
 use crate::mount::{self, DetachedMount, MountContext, MountOptions, OptionError};
@@ -65,11 +65,11 @@ fn make_plan(
         config_forbids_format: shared.settings.never_format,
         mount_option_forbids_format: want.options.never_format,
         noise_is_blank: properties.noise_is_blank,
-        is_short_of_space: backing.make_room_to_mount(id),
+        is_short_of_space: backing.make_room_to_mount(id) == FreeSpace::Short,
     };
     match plan::plan(&backing.gather_evidence(id, device, request.history)?, &request) {
         Ok(plan) => Ok((plan, request.is_short_of_space)),
-        Err(NoPlan::NeedsRepair) => Err(Error::NeedsCheck),
+        Err(NoPlan::GrowthInterrupted) => Err(Error::GrowthInterrupted),
         Err(NoPlan::Refused(refusal)) => {
             let (device, refusal) = (device.stable_path.clone(), Box::new(refusal));
             Err(filesystem::Error::Refused { device, refusal }.into())
@@ -120,12 +120,16 @@ impl PlanRunner<'_> {
                 let repaired = repair();
                 // The growth would do the same damage again once an operator has repaired this.
                 if let Err(Error::Filesystem(filesystem::Error::NeedsRepair { .. })) = repaired {
-                    growth::record_failure(self.stack)?;
+                    growth::record_failure(self.stack, device.node.size())?;
                 }
                 repaired
             }
             Step::SetUsedFlag => Ok(backing.update_history(self.stack.history_key(), &|it| {
-                *it = History { used: true, failed_growth: it.failed_growth, ..History::default() }
+                *it = History {
+                    used: true,
+                    growth_failed_at_size: it.growth_failed_at_size,
+                    ..History::default()
+                }
             })?),
         }
     }
@@ -139,7 +143,9 @@ impl PlanRunner<'_> {
         let Volume { id, backing, .. } = self.stack.volume;
         if step == OptionalStep::Reallocate {
             let consequence = "the image is not wholly allocated";
-            return Ok(Outcome::of_optional(consequence, backing.reallocate(id)).with_value(mount));
+            return Ok(
+                Outcome::warn_on_error(consequence, backing.reallocate(id)).with_value(mount)
+            );
         }
         let open = mount.open_root(self.stack.top().node.number)?;
         match growth::grow_online(self.stack, self.unmounted.filesystem, &open) {
@@ -150,7 +156,7 @@ impl PlanRunner<'_> {
                 let outcome = growth::grow_offline(self.stack, &self.unmounted)?;
                 Ok(outcome.with_value(self.mount(self.mount_context()?)?))
             }
-            grown => Ok(Outcome::of_optional(NOT_GROWN, grown).with_value(mount)),
+            grown => Ok(Outcome::warn_on_error(NOT_GROWN, grown).with_value(mount)),
         }
     }
 
@@ -176,7 +182,7 @@ fn explain_if_out_of_space(volume: Volume<'_>, error: Error) -> Error {
         error,
         Error::Mount(mount::Error::Refused { .. })
             | Error::Filesystem(ToolFailed { .. } | NeedsRepair { .. } | System(_))
-            | Error::Backing(backing::Error::System(_))
+            | Error::Backing(backing::Error::Filesystem(System(_)))
             | Error::System(_)
     );
     match may_be_a_failed_write.then(|| volume.backing.out_of_space_error(volume.id)).flatten() {

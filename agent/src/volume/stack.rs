@@ -86,11 +86,11 @@ impl<'a> Stack<'a> {
         Ok(volume.shared.registry.remove(volume.id)? || changed)
     }
 
-    /// An unstage that found a raw block volume's device open has left it to go at its last close.
-    /// This keeps the device, for a caller that wants the volume again.
-    pub fn cancel_close(volume: Volume<'_>, staged: &Staged) -> Result<(), Error> {
+    /// If an unstage finds a raw block volume's device open, the kernel detaches it at its last
+    /// close. This cancels that, for a caller that wants the volume again.
+    pub fn cancel_deferred_release(volume: Volume<'_>, staged: &Staged) -> Result<(), Error> {
         if staged.filesystem.is_none() {
-            volume.backing.cancel_release(volume.id, staged.node().as_ref())?;
+            volume.backing.cancel_deferred_release(volume.id, staged.node().as_ref())?;
         }
         Ok(())
     }
@@ -120,7 +120,7 @@ impl<'a> Stack<'a> {
     }
 
     /// Whether every read-only view is as large as the device beneath it.
-    pub fn sizes_agree(&self) -> Result<bool, Failure> {
+    pub fn views_are_full_size(&self) -> Result<bool, Failure> {
         Ok(self.views()?.iter().all(|view| view.node.size() >= self.top.node.size()))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use crate::backing::Entry;
+use crate::backing::PoolEntry;
 use crate::filesystem::Usage;
 use crate::id::VolumeId;
 use crate::lock;
@@ -12,8 +12,8 @@ use crate::mount::OpenMount;
 #[derive(Default)]
 pub struct TrimLog(Mutex<HashMap<VolumeId, SpaceUse>>);
 
-/// What a volume takes from its pool, and what its filesystem counts as used. Neither follows from
-/// the other: a journal is not counted, and blocks that are only reserved take nothing.
+/// The bytes allocated to a volume in its pool, and the bytes that its filesystem reports as used.
+/// They differ: a journal is allocated but not counted as used, and fallocated blocks are the reverse.
 #[derive(Clone, Copy, Default)]
 pub struct SpaceUse {
     allocated: u64,
@@ -21,7 +21,7 @@ pub struct SpaceUse {
 }
 
 impl SpaceUse {
-    pub fn of(entry: &Entry, mount: &OpenMount) -> Self {
+    pub fn of(entry: &PoolEntry, mount: &OpenMount) -> Self {
         Self { allocated: entry.allocated, used: Usage::of(mount).map_or(0, |it| it.used_bytes) }
     }
 }

@@ -164,6 +164,29 @@ fn an_online_growth_that_the_kernel_failed_is_not_tried_again_for_that_size() {
 }
 
 #[test]
+fn a_disk_that_grows_again_during_an_online_growth_does_not_make_that_a_failure() {
+    let node = Node::start();
+    let disk = node.disk("data", Access::XFS.small_size());
+    let volume = node.disks().volume("data", Access::XFS);
+    volume.bring_up();
+    disk.grow(GIB);
+    // On the mount, the calls are three for its geometry, and then the growth, which is 0x6e.
+    let mount = volume.staging.display();
+    let paused =
+        node.trace_agent(&format!("-P {mount} -e ioctl -e inject=ioctl:delay_enter=600s:when=4"));
+    std::thread::scope(|scope| {
+        let expand = scope.spawn(|| volume.expand(GIB));
+        paused.wait_for("0x6e");
+        disk.grow(2 * GIB);
+        assert!(paused.finish().lines().last().unwrap().contains("0x6e"));
+        expand.join().unwrap().unwrap();
+    });
+    assert!(volume.size_in_pod() < GIB);
+    assert_eq!(volume.expand(2 * GIB).unwrap(), 2 * GIB);
+    assert!(volume.size_in_pod() > GIB);
+}
+
+#[test]
 fn errors_that_only_the_check_before_a_growth_finds_never_keep_it_from_mounting() {
     let node = offline_node().start();
     // A file in no folder, which e2fsck will not put right unattended.

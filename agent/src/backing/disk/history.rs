@@ -56,7 +56,7 @@ impl HistoryFiles {
             .unwrap_or_default())
     }
 
-    /// Returns once the file, or the lack of one, is on disk as it reads.
+    /// Syncs the folder, in case an earlier call wrote or removed the file and did not get that far.
     pub fn ensure_durable(&self, name: &str) -> Result<(), Failure> {
         store::ensure_durable(&self.dir)?;
         store::ensure_durable(&self.dir.join(name))
@@ -82,7 +82,7 @@ impl HistoryFiles {
         in_use.iter().try_for_each(|name| self.renew(name, |history| history))?;
         for path in store::open_folder(&self.dir)? {
             let Ok(Some(file)) = store::read::<HistoryFile>(&path) else { continue };
-            if age(&file) > LIFETIME && !file.history.needs_check {
+            if age(&file) > LIFETIME && !file.history.growth_unfinished {
                 store::remove(&path, Durability::Volatile)?;
             }
         }
@@ -128,8 +128,8 @@ mod tests {
             ("staged", 91, false, true),
             ("unchecked", 91, true, true),
         ];
-        for (name, days, needs_check, _) in cases {
-            let history = History { used: true, needs_check, ..History::default() };
+        for (name, days, growth_unfinished, _) in cases {
+            let history = History { used: true, growth_unfinished, ..History::default() };
             let file = HistoryFile { history, seen_unix_seconds: unix_seconds() - days * DAY };
             store::write(&dir.path().join(format!("{name}.json")), &file, Durability::Volatile)
                 .unwrap();

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use self::history::HistoryFiles;
 use super::{
-    AttachRequest, Attached, Backing, Entry, Error, HistoryKey, MAX_HEALTH_THREADS, Properties,
-    ResetRequest, SizeCheck, SizeRange, USED_FLAG, host_use,
+    AttachRequest, Attached, Backing, Error, HistoryKey, MAX_HEALTH_THREADS, PoolEntry, Properties,
+    ResetRequest, SizeCheck, SizeRange, USED_FLAG_FINDING, host_use,
 };
 use crate::device::{BlockDevice, DeviceNode, Disk, DiskKind, Inventory};
 use crate::filesystem::{self, Evidence, History, Intent, marker};
@@ -86,8 +86,9 @@ impl Backing for Disks {
         marker::erase(device)
     }
 
-    fn history_file(&self, id: &VolumeId, partition: u32) -> Option<String> {
-        Some(history_file(id, self.inventory.find(id).ok().as_ref(), partition))
+    fn history_file(&self, id: &VolumeId, node: &DeviceNode) -> Option<String> {
+        let disk = self.inventory.disk_at(&node.whole()).and_then(Result::ok);
+        Some(history_file(id, disk.as_ref(), node.partition_number()))
     }
 
     fn history(&self, key: HistoryKey<'_>) -> Result<History, Error> {
@@ -118,7 +119,7 @@ impl Backing for Disks {
             Evidence::gather(&device.file, None).doing(format_args!("read {}", device.node))?;
         let mut found = evidence.describe();
         if self.histories.read(&file).map_or(true, |history| history != History::default()) {
-            found.push(USED_FLAG.into());
+            found.push(USED_FLAG_FINDING.into());
         }
         match request.dry_run {
             true => {}
@@ -145,7 +146,7 @@ impl Backing for Disks {
             History { used: false, .. } if disk.is_none() => return Err(Error::NoSuchVolume),
             _ if request.dry_run => {}
             History { used: false, .. } => self.histories.ensure_durable(&file)?,
-            History { needs_check: true, .. } => {
+            History { growth_unfinished: true, .. } => {
                 self.histories.write(&file, History { used: false, ..history })?
             }
             _ => drop(self.histories.remove(&file)?),
@@ -185,10 +186,10 @@ impl Backing for Disks {
         // Only its stage says which partition's history is meant.
         let not_staged = "a disk's growth is retried only while it is mounted. Mount it first";
         key.file.ok_or_else(|| Error::FailedPrecondition(not_staged.into()))?;
-        self.update_history(key, &|it| it.failed_growth = None)
+        self.update_history(key, &|it| it.growth_failed_at_size = None)
     }
 
-    fn entry_for_trim(&self, _: &VolumeId) -> Result<Entry, Error> {
+    fn entry_for_trim(&self, _: &VolumeId) -> Result<PoolEntry, Error> {
         Err(Error::NotTrimmable("a disk, which takes nothing from the pool"))
     }
 

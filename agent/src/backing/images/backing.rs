@@ -2,8 +2,8 @@
 
 use super::{ImagePool, image};
 use crate::backing::{
-    AttachRequest, Attached, Backing, Entry, Error, Fault, HistoryKey, Progress, Properties,
-    ResetRequest, SizeCheck, SizeRange, Space, USED_FLAG,
+    AttachRequest, Attached, Backing, Error, Fault, FreeSpace, HistoryKey, PoolEntry, Progress,
+    Properties, ResetRequest, SizeCheck, SizeRange, Space, USED_FLAG_FINDING,
 };
 use crate::device::{BlockDevice, DeviceNode, loops};
 use crate::filesystem::{Evidence, History, Intent};
@@ -73,7 +73,11 @@ impl Backing for ImagePool {
         }
     }
 
-    fn cancel_release(&self, id: &VolumeId, last_seen: Option<&DeviceNode>) -> Result<(), Error> {
+    fn cancel_deferred_release(
+        &self,
+        id: &VolumeId,
+        last_seen: Option<&DeviceNode>,
+    ) -> Result<(), Error> {
         self.attach_loop(id, &self.existing_entry(id)?, last_seen).map(drop)
     }
 
@@ -96,7 +100,8 @@ impl Backing for ImagePool {
             return Ok(Evidence::of_device(device, &device.file, history)?);
         }
         if history.formatting.is_some() {
-            device.flush()?;
+            // As a filesystem error, this is blamed on the pool if that is full.
+            device.flush().map_err(crate::filesystem::Error::System)?;
         }
         let image = self.open_for_reading(id, &self.existing_entry(id)?)?;
         match image::is_all_holes(&image)? {
@@ -135,7 +140,7 @@ impl Backing for ImagePool {
         if !image::is_all_holes(&image)? {
             found = Evidence::gather(&image, None).doing("read the image")?.describe();
         }
-        found.extend(entry.record.history.used.then(|| USED_FLAG.into()));
+        found.extend(entry.record.history.used.then(|| USED_FLAG_FINDING.into()));
         if !request.dry_run {
             self.erase_image(id, &entry)?;
             self.update_record(id, &mut entry, |record| record.history = History::default())?;
@@ -189,14 +194,14 @@ impl Backing for ImagePool {
     }
 
     fn clear_failed_growth(&self, key: HistoryKey<'_>) -> Result<(), Error> {
-        self.update_history(key, &|it| it.failed_growth = None)
+        self.update_history(key, &|it| it.growth_failed_at_size = None)
     }
 
     fn is_sparse(&self, id: &VolumeId) -> bool {
         self.cached_entry(id).is_some_and(|entry| !entry.record.preallocated)
     }
 
-    fn entry_for_trim(&self, id: &VolumeId) -> Result<Entry, Error> {
+    fn entry_for_trim(&self, id: &VolumeId) -> Result<PoolEntry, Error> {
         let entry = self.existing_entry(id)?;
         match entry.record.preallocated {
             true => Err(Error::NotTrimmable("preallocated, and keeps its space")),
@@ -208,8 +213,11 @@ impl Backing for ImagePool {
         self.is_sparse(id).then(|| Ok(self.filesystem_space()?.free)).transpose()
     }
 
-    fn make_room_to_mount(&self, id: &VolumeId) -> bool {
-        self.space_if_sparse(id).is_some_and(|space| self.release_headroom_if_short(&space))
+    fn make_room_to_mount(&self, id: &VolumeId) -> FreeSpace {
+        match self.space_if_sparse(id).is_some_and(|space| self.release_headroom_if_short(&space)) {
+            true => FreeSpace::Short,
+            false => FreeSpace::Enough,
+        }
     }
 
     fn out_of_space_error(&self, id: &VolumeId) -> Option<Error> {
@@ -221,7 +229,7 @@ impl Backing for ImagePool {
         if self.is_sparse(id) { Ok(()) } else { self.fill_holes(id, &self.existing_entry(id)?) }
     }
 
-    fn describe(&self, id: &VolumeId) -> (Option<Entry>, Vec<Fault>) {
+    fn describe(&self, id: &VolumeId) -> (Option<PoolEntry>, Vec<Fault>) {
         match self.read_entry(id) {
             Ok(entry) => {
                 let faults = entry.as_ref().map(|entry| self.faults(id, entry));
@@ -234,7 +242,7 @@ impl Backing for ImagePool {
         }
     }
 
-    fn cached_entry(&self, id: &VolumeId) -> Option<Entry> {
+    fn cached_entry(&self, id: &VolumeId) -> Option<PoolEntry> {
         lock(&self.index).entries.get(id).cloned().flatten()
     }
 

@@ -15,7 +15,7 @@ use super::error::{ImageError, write_error};
 use super::image::{self, is_only_link};
 use super::space::SpaceNeeded;
 use super::{ImagePool, loops};
-use crate::backing::{Entry, Error, Pool, Progress};
+use crate::backing::{Error, Pool, PoolEntry, Progress};
 use crate::id::VolumeId;
 use crate::store::{self, Durability};
 use crate::sys::{self, IoContext};
@@ -69,7 +69,7 @@ impl ImagePool {
     pub(super) fn rewrite_without_cow(
         &self,
         id: &VolumeId,
-        entry: &Entry,
+        entry: &PoolEntry,
         progress: &Progress,
     ) -> Result<(), Error> {
         if !entry.record.preallocated {

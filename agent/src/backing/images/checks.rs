@@ -7,12 +7,12 @@ use blockagent_proto::size::Size;
 use rustix::fs::{Access, access};
 
 use super::ImagePool;
-use crate::backing::{Entry, Error, Fault, Pool};
+use crate::backing::{Error, Fault, Pool, PoolEntry};
 use crate::check::{Check, Severity};
 use crate::id::VolumeId;
 
 impl ImagePool {
-    pub(super) fn faults(&self, id: &VolumeId, entry: &Entry) -> Vec<Fault> {
+    pub(super) fn faults(&self, id: &VolumeId, entry: &PoolEntry) -> Vec<Fault> {
         let missing = self.check_image(id, entry).err();
         let mut faults = Vec::from_iter(missing.map(|it| Fault::DataMissing(it.to_string())));
         let can_run_out = !id.is_snapshot() && !entry.record.preallocated;

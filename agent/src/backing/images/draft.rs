@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::error::{ImageError, write_error};
 use super::space::{Reservation, SpaceNeeded};
 use super::{ImagePool, btrfs, copy, image};
-use crate::backing::{Draft, Entry, Error, Pool, Progress, Record, Source};
+use crate::backing::{Draft, Error, Pool, PoolEntry, Progress, Record, Source};
 use crate::crash;
 use crate::id::VolumeId;
 use crate::store::{self, Durability};
@@ -111,7 +111,7 @@ impl Draft for ImageDraft<'_> {
         copy::estimate_time(&source.file, &self.pool.settings.dir)
     }
 
-    fn commit(mut self: Box<Self>) -> Result<Entry, Error> {
+    fn commit(mut self: Box<Self>) -> Result<PoolEntry, Error> {
         let (draft, folder) = (self.pool.draft_folder(&self.id), self.pool.folder(&self.id));
         image::sync(self.image())?;
         store::write(&draft.join("record.json"), &self.record, Durability::Durable)

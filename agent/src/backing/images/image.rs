@@ -9,7 +9,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use super::ImagePool;
 use super::error::{ImageError, write_error};
 use super::space::SpaceNeeded;
-use crate::backing::{Entry, Error};
+use crate::backing::{Error, PoolEntry};
 use crate::crash;
 use crate::id::VolumeId;
 use crate::sys::{Failure, IoContext, extents, if_exists};
@@ -19,7 +19,7 @@ pub(super) fn length_and_allocated(image: &Metadata) -> (u64, u64) {
     (image.len(), image.blocks() * 512)
 }
 
-/// An operator's hard link is a copy that a delete must not harm.
+/// Whether the image has no other hard link. If it has one, a delete must not truncate it.
 pub(super) fn is_only_link(image: &Metadata) -> bool {
     image.nlink() == 1
 }
@@ -52,7 +52,7 @@ pub(super) fn sync(image: &File) -> Result<(), Error> {
 
 impl ImagePool {
     /// Never creates the image: an empty one in place of a lost one would pass for a new volume.
-    pub(super) fn open_for_writing(&self, id: &VolumeId, entry: &Entry) -> Result<File, Error> {
+    pub(super) fn open_for_writing(&self, id: &VolumeId, entry: &PoolEntry) -> Result<File, Error> {
         self.check_image(id, entry)?;
         let path = self.image_path(id);
         // Even in a pool that the kernel has made read-only, the data must stay readable.
@@ -64,7 +64,7 @@ impl ImagePool {
         Ok(image.ok_or(ImageError::Missing(path))?)
     }
 
-    pub(super) fn open_for_reading(&self, id: &VolumeId, entry: &Entry) -> Result<File, Error> {
+    pub(super) fn open_for_reading(&self, id: &VolumeId, entry: &PoolEntry) -> Result<File, Error> {
         self.check_image(id, entry)?;
         Ok(self.open_if_present(id)?.ok_or_else(|| ImageError::Missing(self.image_path(id)))?)
     }
@@ -76,7 +76,7 @@ impl ImagePool {
     }
 
     /// Fails if the image is missing, or shorter than when it was created.
-    pub(super) fn check_image(&self, id: &VolumeId, entry: &Entry) -> Result<(), ImageError> {
+    pub(super) fn check_image(&self, id: &VolumeId, entry: &PoolEntry) -> Result<(), ImageError> {
         let (path, size, made) = (self.image_path(id), entry.size, entry.record.size_bytes);
         match size < made {
             true if !path.exists() => Err(ImageError::Missing(path)),
@@ -86,7 +86,7 @@ impl ImagePool {
     }
 
     /// Fails as [`Self::grow_image`] would for lack of space.
-    pub(super) fn check_room_to_grow(&self, entry: &Entry, size: u64) -> Result<(), Error> {
+    pub(super) fn check_room_to_grow(&self, entry: &PoolEntry, size: u64) -> Result<(), Error> {
         self.reserve_space(space_to_grow(entry, size)).map(drop)
     }
 
@@ -94,7 +94,7 @@ impl ImagePool {
     pub(super) fn grow_image(
         &self,
         id: &VolumeId,
-        entry: &mut Entry,
+        entry: &mut PoolEntry,
         size: u64,
     ) -> Result<(), Error> {
         let image = self.open_for_writing(id, entry)?;
@@ -115,7 +115,7 @@ impl ImagePool {
     }
 
     /// Fills the holes that a tool's zeroing has punched in a preallocated image.
-    pub(super) fn fill_holes(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
+    pub(super) fn fill_holes(&self, id: &VolumeId, entry: &PoolEntry) -> Result<(), Error> {
         if !entry.record.preallocated {
             return Ok(());
         }
@@ -126,7 +126,7 @@ impl ImagePool {
     }
 
     /// Discards all of the image's data.
-    pub(super) fn erase_image(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
+    pub(super) fn erase_image(&self, id: &VolumeId, entry: &PoolEntry) -> Result<(), Error> {
         let image = self.open_for_writing(id, entry)?;
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         fallocate(&image, flags, 0, entry.size).doing("erase the image")?;
@@ -136,7 +136,7 @@ impl ImagePool {
     }
 }
 
-fn space_to_grow(entry: &Entry, size: u64) -> SpaceNeeded {
+fn space_to_grow(entry: &PoolEntry, size: u64) -> SpaceNeeded {
     let added = size.saturating_sub(entry.size);
     let written = if entry.record.preallocated { added } else { 0 };
     SpaceNeeded { provisioned: added, written, entries: 0 }

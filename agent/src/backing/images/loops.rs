@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::error::ImageError;
 use super::{ImagePool, btrfs};
-use crate::backing::{Entry, Error};
+use crate::backing::{Error, PoolEntry};
 use crate::device::loops::{self, Settings, Status, backing_path};
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::{VolumeId, digest};
@@ -20,7 +20,7 @@ impl ImagePool {
     pub(super) fn attach_loop(
         &self,
         id: &VolumeId,
-        entry: &Entry,
+        entry: &PoolEntry,
         last_seen: Option<&DeviceNode>,
     ) -> Result<BlockDevice, Error> {
         let image = self.open_for_writing(id, entry)?;

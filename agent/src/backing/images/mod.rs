@@ -27,7 +27,7 @@ use std::sync::{Arc, Mutex};
 
 use self::error::ImageError;
 use self::identity::IdentityState;
-use super::{Entry, Error, Features, MAX_HEALTH_THREADS, Pool, Record, Reserve};
+use super::{Error, Features, MAX_HEALTH_THREADS, Pool, PoolEntry, Record, Reserve};
 use crate::id::{Kind, VolumeId};
 use crate::store::{self, Durability};
 use crate::sys::{Failure, IoContext, if_exists};
@@ -62,10 +62,12 @@ pub struct ImagePool {
 #[derive(Default)]
 struct Index {
     /// `None` for a folder whose record cannot be read.
-    entries: BTreeMap<VolumeId, Option<Entry>>,
+    entries: BTreeMap<VolumeId, Option<PoolEntry>>,
     /// The space that running operations have reserved.
     reserved: space::SpaceNeeded,
-    /// A running total of the bytes to write in all reservations that have ended. It wraps.
+    /// The sum of all reservations that have ended. A new reservation reads it before and after it
+    /// measures the free space, to allow for work that ended in between. Only the difference
+    /// matters, so it may wrap.
     released_bytes: u64,
 }
 
@@ -120,7 +122,7 @@ impl ImagePool {
     }
 
     /// Reads the entry, and updates the index. The caller must hold the volume's lock.
-    fn reload_entry(&self, id: &VolumeId) -> Result<Option<Entry>, Error> {
+    fn reload_entry(&self, id: &VolumeId) -> Result<Option<PoolEntry>, Error> {
         let read = self.read_entry(id);
         let entries = &mut lock(&self.index).entries;
         match &read {
@@ -133,12 +135,12 @@ impl ImagePool {
     }
 
     /// As [`Self::reload_entry`], for a volume that must exist.
-    fn existing_entry(&self, id: &VolumeId) -> Result<Entry, Error> {
+    fn existing_entry(&self, id: &VolumeId) -> Result<PoolEntry, Error> {
         self.reload_entry(id)?.ok_or(Error::NoSuchVolume)
     }
 
     /// Reads the entry without updating the index, and so needs no lock.
-    fn read_entry(&self, id: &VolumeId) -> Result<Option<Entry>, Error> {
+    fn read_entry(&self, id: &VolumeId) -> Result<Option<PoolEntry>, Error> {
         self.check_present()?;
         match self.read_folder(id) {
             Ok(Some(entry)) => Ok(Some(entry)),
@@ -147,7 +149,7 @@ impl ImagePool {
         }
     }
 
-    fn read_folder(&self, id: &VolumeId) -> Result<Option<Entry>, Error> {
+    fn read_folder(&self, id: &VolumeId) -> Result<Option<PoolEntry>, Error> {
         let (folder, path) = (self.folder(id), self.record_path(id));
         let stat = |path: &Path| {
             if_exists(fs::metadata(path)).doing(format_args!("examine {}", path.display()))
@@ -161,14 +163,14 @@ impl ImagePool {
         };
         let (size, allocated) =
             stat(&self.image_path(id))?.map_or((0, 0), |it| image::length_and_allocated(&it));
-        Ok(Some(Entry { record, size, allocated }))
+        Ok(Some(PoolEntry { record, size, allocated }))
     }
 
     /// Writes the record if `change` alters it. Returns once the record is on disk.
     fn update_record(
         &self,
         id: &VolumeId,
-        entry: &mut Entry,
+        entry: &mut PoolEntry,
         change: impl FnOnce(&mut Record),
     ) -> Result<(), Failure> {
         let mut record = entry.record.clone();

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{ImagePool, checks};
-use crate::backing::{Backing, Draft, Entry, Error, Features, Pool, Record, Source, Space};
+use crate::backing::{Backing, Draft, Error, Features, Pool, PoolEntry, Record, Source, Space};
 use crate::check::Check;
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::VolumeId;
@@ -56,7 +56,7 @@ impl Pool for ImagePool {
         lock(&self.index).entries.keys().cloned().collect()
     }
 
-    fn entry(&self, id: &VolumeId) -> Result<Option<Entry>, Error> {
+    fn entry(&self, id: &VolumeId) -> Result<Option<PoolEntry>, Error> {
         self.reload_entry(id)
     }
 
@@ -93,7 +93,7 @@ impl Pool for ImagePool {
         Ok(Box::new(self.begin_draft(id, record, source)?))
     }
 
-    fn confirm_created(&self, id: &VolumeId, entry: &Entry) -> Result<(), Error> {
+    fn confirm_created(&self, id: &VolumeId, entry: &PoolEntry) -> Result<(), Error> {
         self.check_image(id, entry)?;
         // The agent that renamed the folder may have been killed before it synced.
         Ok(store::sync_parent(&self.folder(id), store::Durability::Durable)?)

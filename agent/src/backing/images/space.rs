@@ -4,7 +4,7 @@ use std::{fs, mem};
 
 use super::image::length_and_allocated;
 use super::{ImagePool, Index};
-use crate::backing::{Entry, Error, Pool, Reserve, Space};
+use crate::backing::{Error, Pool, PoolEntry, Reserve, Space};
 use crate::id::VolumeId;
 use crate::lock;
 use crate::sys::{Failure, IoContext};
@@ -25,7 +25,7 @@ pub struct Reservation<'a>(&'a ImagePool, SpaceNeeded);
 
 impl Reservation<'_> {
     /// Replaces the reservation with the entry in one step, so that nobody counts both.
-    pub(super) fn commit(&mut self, id: &VolumeId, entry: &Entry) {
+    pub(super) fn commit(&mut self, id: &VolumeId, entry: &PoolEntry) {
         let mut index = lock(&self.0.index);
         index.entries.insert(id.clone(), Some(entry.clone()));
         index.release(mem::take(&mut self.1));
@@ -53,7 +53,7 @@ impl ImagePool {
         // Blocks that a copy shares would count twice, and hide as much of what others have taken.
         let skips_copies =
             self.is_on_system_filesystem() && self.features().is_ok_and(|it| it.reflink);
-        let counts = |entry: &Entry| {
+        let counts = |entry: &PoolEntry| {
             !skips_copies || entry.record.source.is_none() || entry.record.preallocated
         };
         let index = lock(&self.index);
@@ -206,7 +206,7 @@ mod tests {
             history: Default::default(),
             pending_size_bytes: None,
         };
-        let entry = Entry { record, size: GIB, allocated: 0 };
+        let entry = PoolEntry { record, size: GIB, allocated: 0 };
         reservation.commit(&VolumeId::for_pool_volume("data"), &entry);
         assert_eq!(provisioned(), GIB);
         drop(reservation);

@@ -62,7 +62,7 @@ pub fn live_superblock(mounted: &MountedFilesystem<'_>) -> Result<ExtSuperblock,
 }
 
 pub fn grow_online(mounted: &MountedFilesystem<'_>) -> Result<(), Error> {
-    let (size, mut superblock) = (mounted.device.node.size(), live_superblock(mounted)?);
+    let (size, mut superblock) = (mounted.device_size, live_superblock(mounted)?);
     // The kernel turns meta_bg on as it needs to, which lifts one of the limits.
     while let Some(blocks) = superblock.blocks_to_fill(size) {
         if let Some(obstacle) = find_obstacle(&superblock) {
