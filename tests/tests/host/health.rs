@@ -216,6 +216,11 @@ fn failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone(
         // With its journal and tables allocated, the filesystem outlives the full pool.
         let image = File::options().write(true).open(node.image(&volume.id)).unwrap();
         fallocate(image, FallocateFlags::KEEP_SIZE, 0, 8 * MIB).unwrap();
+        // An inode holds four extents. If the failing write made a fifth, the block for them would
+        // be in a hole too, so this has that block written first.
+        for mebibyte in 32..37 {
+            data::write_at(&volume.data_path(), mebibyte * MIB, b"extent");
+        }
     }
     node.fill_pool(0);
     if observer == Observer::Nobody {
