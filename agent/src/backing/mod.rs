@@ -17,7 +17,7 @@ pub use backings::Backings;
 pub use error::{Error, Unavailable};
 pub use pool::{COPY_SAMPLE_BYTES, Draft, Features, Pool, Progress, Source};
 pub use record::{ObjectName, PoolEntry, Purpose, Record};
-pub use size::{SizeCheck, SizeRange};
+pub use size::{SizeComparison, SizeRange};
 pub use space::{Reserve, Space};
 
 use crate::device::{BlockDevice, DeviceNode};
@@ -88,6 +88,9 @@ pub trait Backing: Send + Sync {
     }
 
     /// Makes it durable that this format is about to start, so that a retry can finish it.
+    ///
+    /// Keep the intent in [`History::formatting`] only if [`Self::gather_evidence`] reads all of the
+    /// volume's data, because the verdict then assumes that it has. Otherwise write a format marker.
     fn record_format_intent(
         &self,
         id: &VolumeId,
@@ -123,14 +126,15 @@ pub trait Backing: Send + Sync {
     // Growing.
 
     /// Compares the volume with the size that is asked for. `staged` is its device, if it is staged.
-    fn check_size(
+    fn compare_size(
         &self,
         id: &VolumeId,
         staged: Option<&DeviceNode>,
         range: SizeRange,
-    ) -> Result<SizeCheck, Error>;
+    ) -> Result<SizeComparison, Error>;
 
-    /// Returns once the storage durably has at least `size` bytes.
+    /// Returns once the storage durably has at least `size` bytes. Storage that someone else grows
+    /// keeps the default, and has [`Self::compare_size`] report it as short until then.
     fn grow(&self, _id: &VolumeId, _size: u64) -> Result<(), Error> {
         Ok(())
     }
@@ -162,7 +166,7 @@ pub trait Backing: Send + Sync {
         Ok(None)
     }
 
-    /// Frees what space it can if a mount may run out.
+    /// Frees what space it can if a mount may run out. Returns how things stood before that.
     fn make_room_to_mount(&self, _id: &VolumeId) -> FreeSpace {
         FreeSpace::Enough
     }
@@ -200,7 +204,7 @@ pub trait Backing: Send + Sync {
 
 const MAX_HEALTH_THREADS: usize = 128;
 
-/// How `wipe` and `forget` name the used flag among their findings.
+/// How [`Backing::wipe`] and [`Backing::clear_used_flag`] name the used flag among their findings.
 pub const USED_FLAG_FINDING: &str = "this node's mark that the volume has been used";
 
 /// Locks a whole device for one volume until the operation ends, or fails if another has it. A
@@ -253,7 +257,7 @@ pub struct HistoryKey<'a> {
     pub file: Option<&'a str>,
 }
 
-/// What `wipe` and `forget` are asked.
+/// What [`Backing::wipe`] and [`Backing::clear_used_flag`] are asked.
 #[derive(Clone, Copy)]
 pub struct ResetRequest<'a> {
     pub partition: u32,

@@ -33,8 +33,8 @@ pub trait Pool: Backing {
 
     fn space(&self) -> Result<Space, Error>;
 
-    /// As [`Self::space`], but without the counts and totals, which take time for every volume.
-    fn space_without_totals(&self) -> Result<Space, Failure>;
+    /// As [`Self::space`], but leaves `provisioned`, `taken_by_others` and the counts at zero.
+    fn space_without_volume_sums(&self) -> Result<Space, Failure>;
 
     fn features(&self) -> Result<Features, Error>;
 

@@ -23,7 +23,8 @@ impl SizeRange {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct SizeCheck {
+pub struct SizeComparison {
+    /// The size of the staged device or, if there is none, of the storage.
     pub current: u64,
     /// The size to reach, as the backing rounds it.
     pub wanted: u64,

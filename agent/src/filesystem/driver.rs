@@ -80,8 +80,9 @@ pub trait Driver: Sync {
     /// `None` unless the mkfs that was given `uuid` would write this piece.
     fn classify_debris(&self, piece: DebrisPiece<'_>, uuid: Uuid) -> Option<DebrisKind>;
 
-    /// For [`Scan::journal`]. `first_backup` is the offset of the first backup superblock found.
-    fn read_journal(
+    /// Whether there is a journal, and whether it has been used. `first_backup` is the offset of the
+    /// first backup superblock that was found.
+    fn journal_state(
         &self,
         _device: &DirectFile,
         _first_backup: Option<u64>,

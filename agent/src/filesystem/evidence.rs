@@ -60,7 +60,7 @@ impl Evidence {
         let mut scan = Scan::read(&direct, marker.map(|_| marker::offset(direct.size)), intent)?;
         if let Some(Intent { filesystem, .. }) = intent {
             scan.journal =
-                filesystem.0.read_journal(&direct, scan.backups.first().map(|it| it.offset))?;
+                filesystem.0.journal_state(&direct, scan.backups.first().map(|it| it.offset))?;
         }
         Ok(Self { signatures, marker, contents: Contents::Other { unfinished: primary, scan } })
     }

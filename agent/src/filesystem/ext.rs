@@ -175,7 +175,7 @@ impl Driver for Ext {
         debris::classify(piece.bytes.try_into().ok()?, piece.offset, piece.device_size, uuid)
     }
 
-    fn read_journal(&self, device: &DirectFile, first_backup: Option<u64>) -> io::Result<Journal> {
+    fn journal_state(&self, device: &DirectFile, first_backup: Option<u64>) -> io::Result<Journal> {
         match first_backup.map(|offset| ExtSuperblock::read_at(device, offset)).transpose()? {
             Some(Some(backup)) => backup.journal(device),
             _ => superblock::search_for_journal(device),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::request::Expand;
-use crate::backing::{HistoryKey, SizeCheck, SizeRange};
+use crate::backing::{HistoryKey, SizeComparison, SizeRange};
 use crate::device::DeviceNode;
 use crate::filesystem::{Filesystem, MountedFilesystem};
 use crate::mount::OpenMount;
@@ -45,7 +45,7 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
         _ => None,
     };
     let device = stack.as_ref().map(|stack| &stack.top().node);
-    let size = backing.check_size(id, device, want.size)?;
+    let size = backing.compare_size(id, device, want.size)?;
     if want.retry {
         backing.clear_failed_growth(
             staged.as_ref().map_or(HistoryKey { id, file: None }, Staged::history_key),
@@ -63,7 +63,7 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
         Step::RefuseReadOnly(why) => Err(Error::ReadOnlyGrowth(why)),
         Step::RefusePublished(target) => {
             backing.defer_growth(id, size.wanted)?;
-            set_growth_due(volume, staged.as_mut(), true)?;
+            set_growth_deferred(volume, staged.as_mut(), true)?;
             let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
             Err(Error::GrowthNeedsUnpublish {
                 node: want.node.clone().unwrap_or_else(hostname),
@@ -80,13 +80,13 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
         Step::Grow => {
             // Kubelet asks for the filesystem's part only after a publish, when it is too late.
             if want.offline_only && want.device_only {
-                set_growth_due(volume, staged.as_mut(), true)?;
+                set_growth_deferred(volume, staged.as_mut(), true)?;
             }
             // The storage keeps its new size even if the rest fails. The next stage finishes it.
             backing.grow(id, size.wanted)?;
             stack.iter().try_for_each(|stack| grow_layers(stack, mount.as_ref()))?;
             if !want.device_only {
-                set_growth_due(volume, staged.as_mut(), false)?;
+                set_growth_deferred(volume, staged.as_mut(), false)?;
             }
             Ok(Outcome::changed(true).with_value(device.map_or(size.wanted, DeviceNode::size)))
         }
@@ -97,13 +97,13 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
 pub(super) fn finish_deferred(volume: Volume<'_>, staged: &mut Staged) -> Result<(), Error> {
     let pending =
         volume.backing.cached_entry(volume.id).and_then(|it| it.record.pending_size_bytes);
-    if pending.is_none() && !staged.growth_due {
+    if pending.is_none() && !staged.growth_deferred {
         return Ok(());
     }
-    set_growth_due(volume, Some(staged), true)?;
+    set_growth_deferred(volume, Some(staged), true)?;
     let size = SizeRange { required: pending, limit: None };
     drop(expand(volume, &Expand { size, ..Expand::default() })?);
-    set_growth_due(volume, Some(staged), false)
+    set_growth_deferred(volume, Some(staged), false)
 }
 
 /// The volume's record. Fails if the caller expects the volume at a path where it is not.
@@ -148,7 +148,7 @@ fn grow_layers(stack: &Stack<'_>, mount: Option<&(Filesystem, OpenMount)>) -> Re
 }
 
 fn situation(
-    size: &SizeCheck,
+    size: &SizeComparison,
     layers_are_grown: bool,
     staged: Option<&Staged>,
     offline_only: bool,
@@ -178,9 +178,13 @@ fn decide(situation: Situation) -> Step {
     }
 }
 
-fn set_growth_due(volume: Volume<'_>, staged: Option<&mut Staged>, due: bool) -> Result<(), Error> {
+fn set_growth_deferred(
+    volume: Volume<'_>,
+    staged: Option<&mut Staged>,
+    due: bool,
+) -> Result<(), Error> {
     let Some(staged) = staged else { return Ok(()) };
-    staged.growth_due = due;
+    staged.growth_deferred = due;
     Ok(volume.shared.registry.save(staged)?)
 }
 

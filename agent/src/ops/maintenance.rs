@@ -41,7 +41,7 @@ pub async fn maintain(runner: Arc<Runner>) {
         if mounted.is_empty() {
             continue;
         }
-        let space = volumes.backings.read_pool(|it| Ok(it.space_without_totals()?)).await.ok();
+        let space = volumes.backings.read_pool(|it| Ok(it.space_without_volume_sums()?)).await.ok();
 
         if space.is_some_and(|it| it.is_full()) || Instant::now() >= next_sync {
             for id in mounted.iter().filter(|id| volumes.registry.tracer.stats(id).is_none()) {

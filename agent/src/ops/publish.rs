@@ -29,7 +29,7 @@ pub fn publish(volume: Volume<'_>, want: &Publish) -> Result<Outcome, Error> {
             Err(Error::AlreadyStagedDifferently(how)) => {
                 return Err(Error::PublishConflictsWithStage(how));
             }
-            restaged => restaged?.split(),
+            restaged => restaged?.take_value(),
         };
     let published = publish_staged(volume, want, staged.clone(), &target).inspect_err(|_| {
         match unmount::staging_path(volume, Some(&staged), at.as_ref()) {
@@ -154,7 +154,7 @@ fn check_other_targets(
         }
     };
     // Asking the kernel takes time for each target, so it is done only where the answer matters.
-    if staged.growth_due || check(staged).is_err() {
+    if staged.growth_deferred || check(staged).is_err() {
         mounts::drop_unmounted_targets(volume, staged);
     }
     check(staged)

@@ -41,7 +41,7 @@ pub struct Expand {
     pub size: SizeRange,
     /// Where the caller expects the volume to be staged or published.
     pub path: Option<PathBuf>,
-    /// Refuse while the volume is published.
+    /// Refuse while the volume is published, which is what CSI means by offline expansion.
     pub offline_only: bool,
     /// Leave the filesystem as it is.
     pub device_only: bool,

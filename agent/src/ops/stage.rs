@@ -31,7 +31,7 @@ pub fn stage(volume: Volume<'_>, want: &Stage) -> Result<Outcome, Error> {
         StageState::MountMissing(staged) => Some(staged),
         StageState::NotStaged => None,
     };
-    Ok(stage_or_roll_back(volume, want, at.as_ref(), previous, false)?.split().0)
+    Ok(stage_or_roll_back(volume, want, at.as_ref(), previous, false)?.without_value())
 }
 
 /// Checks all that can be checked without the device, and resolves the staging path.
@@ -119,7 +119,7 @@ fn attach_and_mount(
     let last_seen = previous.as_ref().and_then(Staged::node);
     let opened =
         Stack::open(volume, want.partition, last_seen.as_ref(), !mount_only && !read_only)?;
-    let (outcome, (stack, properties)) = Outcome::changed(true).then(opened).split();
+    let (outcome, (stack, properties)) = Outcome::changed(true).then(opened).take_value();
     let node = &stack.top().node;
 
     let previous = match previous {
@@ -155,9 +155,9 @@ fn attach_and_mount(
     let is_mounted_elsewhere = device_use == DeviceUse::HeldExclusively;
     let mode = StageMode { read_only, mount_only, is_mounted_elsewhere };
     let mounted = prepare::mount_filesystem(&stack, properties, mount, mode)?;
-    let (outcome, (filesystem, detached)) = outcome.then(mounted).split();
+    let (outcome, (filesystem, detached)) = outcome.then(mounted).take_value();
     staged.filesystem = Some(filesystem);
-    staged.growth_due &= mount_only;
+    staged.growth_deferred &= mount_only;
     save_record(volume, &staged)?;
     detached.attach(at)?;
     crash::point("stage.mounted");

@@ -38,7 +38,12 @@ impl Outcome {
 }
 
 impl<T> Outcome<T> {
-    pub fn split(self) -> (Outcome, T) {
+    pub fn without_value(self) -> Outcome {
+        self.take_value().0
+    }
+
+    /// Separates the value from the rest.
+    pub fn take_value(self) -> (Outcome, T) {
         let Self { changed, formatted, warnings, value } = self;
         (Outcome { changed, formatted, warnings, value: () }, value)
     }

@@ -95,7 +95,7 @@ impl PlanRunner<'_> {
         let (mut outcome, mut mount) =
             (Outcome { formatted, ..Outcome::default() }, self.mount(context)?);
         for step in plan.after_mount {
-            (outcome, mount) = outcome.then(self.run_optional_step(step, mount)?).split();
+            (outcome, mount) = outcome.then(self.run_optional_step(step, mount)?).take_value();
         }
         Ok(outcome.with_value((plan.filesystem, mount)))
     }

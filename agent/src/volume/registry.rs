@@ -178,6 +178,8 @@ impl Registry {
         self.unstaged_dir.join(id.file_name()).exists()
     }
 
+    /// Sets or clears the flag that keeps a publish from mounting an unstaged volume again. It lasts
+    /// until a reboot.
     pub fn set_unstaged(&self, id: &VolumeId, unstaged: bool) -> Result<(), Failure> {
         let path = self.unstaged_dir.join(id.file_name());
         if !unstaged {

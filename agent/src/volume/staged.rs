@@ -31,8 +31,9 @@ pub struct Staged {
     /// See [`HistoryKey::file`].
     #[serde(rename = "mark")]
     pub history_file: Option<String>,
-    /// An offline resize waits for the next publish that has no other target.
-    pub growth_due: bool,
+    /// An expansion was refused while it was published. The next publish that is its only one grows it.
+    #[serde(rename = "growth_due")]
+    pub growth_deferred: bool,
     /// The device's counters at the stage. A loop device keeps those of its earlier users.
     pub counters_before: Vec<u64>,
     /// By target path.
@@ -69,7 +70,7 @@ impl Staged {
             options: None,
             read_only: false,
             history_file: None,
-            growth_due: false,
+            growth_deferred: false,
             counters_before: node.counters().unwrap_or_default(),
             publications: BTreeMap::new(),
         }

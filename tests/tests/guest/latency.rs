@@ -119,10 +119,9 @@ fn a_disk_delayed_by_100_ms_has_its_median_in_that_bucket_and_its_faults_show() 
     guest.run(read(40));
     let delayed = guest.metrics();
     assert_eq!(rise(&delayed, COUNT, &[]), 40.0);
-    let with_deadline =
-        |le| rise(&delayed, "blockagent_device_io_latency_seconds_bucket", &[("le", le)]);
-    assert_eq!(with_deadline("0.065536"), 0.0);
-    assert!(with_deadline("0.131072") > 20.0, "{}", delayed.0);
+    let within = |le| rise(&delayed, "blockagent_device_io_latency_seconds_bucket", &[("le", le)]);
+    assert_eq!(within("0.065536"), 0.0);
+    assert!(within("0.131072") > 20.0, "{}", delayed.0);
     assert!(rise(&delayed, SUM, &[]) > 3.8);
 
     guest.set_fault(&ebs, Fault::Hang);

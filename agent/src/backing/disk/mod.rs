@@ -8,7 +8,7 @@ use std::sync::Arc;
 use self::history::HistoryFiles;
 use super::{
     AttachRequest, Attached, Backing, Error, HistoryKey, MAX_HEALTH_THREADS, PoolEntry, Properties,
-    ResetRequest, SizeCheck, SizeRange, USED_FLAG_FINDING, host_use,
+    ResetRequest, SizeComparison, SizeRange, USED_FLAG_FINDING, host_use,
 };
 use crate::device::{BlockDevice, DeviceNode, Disk, DiskKind, Inventory};
 use crate::filesystem::{self, Evidence, History, Intent, marker};
@@ -154,12 +154,12 @@ impl Backing for Disks {
         Ok(history.used)
     }
 
-    fn check_size(
+    fn compare_size(
         &self,
         id: &VolumeId,
         staged: Option<&DeviceNode>,
         range: SizeRange,
-    ) -> Result<SizeCheck, Error> {
+    ) -> Result<SizeComparison, Error> {
         let node = match staged
             .map_or_else(|| self.inventory.find(id).map(|it| it.node), |it| Ok(it.clone()))
         {
@@ -172,7 +172,7 @@ impl Backing for Disks {
         let short_device = Some(node.whole()).filter(|disk| disk.size() < wanted);
         let partition_end = node.numeric_attribute("start").map(|start| start * 512 + node.size());
         let ends_early = partition_end.is_some_and(|end| end + PARTITION_SLACK < wanted);
-        Ok(SizeCheck {
+        Ok(SizeComparison {
             current: node.size(),
             wanted,
             is_large_enough: short_device.is_none() && !ends_early,

@@ -3,7 +3,7 @@
 use super::{ImagePool, image};
 use crate::backing::{
     AttachRequest, Attached, Backing, Error, Fault, FreeSpace, HistoryKey, PoolEntry, Progress,
-    Properties, ResetRequest, SizeCheck, SizeRange, Space, USED_FLAG_FINDING,
+    Properties, ResetRequest, SizeComparison, SizeRange, Space, USED_FLAG_FINDING,
 };
 use crate::device::{BlockDevice, DeviceNode, loops};
 use crate::filesystem::{Evidence, History, Intent};
@@ -155,24 +155,24 @@ impl Backing for ImagePool {
         Ok(was_used)
     }
 
-    fn check_size(
+    fn compare_size(
         &self,
         id: &VolumeId,
         staged: Option<&DeviceNode>,
         range: SizeRange,
-    ) -> Result<SizeCheck, Error> {
+    ) -> Result<SizeComparison, Error> {
         let (length, required) = (self.existing_entry(id)?.size, range.required.unwrap_or(0));
         let wanted = match required <= length {
             true => length,
             false => range.fit(required).ok_or(Error::NoSizeFits(required))?,
         };
         let current = staged.map_or(length, DeviceNode::size);
-        Ok(SizeCheck {
+        Ok(SizeComparison {
             current,
             wanted,
             is_large_enough: current >= wanted,
             is_read_only: staged.is_some_and(DeviceNode::is_read_only),
-            ..SizeCheck::default()
+            ..SizeComparison::default()
         })
     }
 

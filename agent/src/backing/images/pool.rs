@@ -29,10 +29,10 @@ impl Pool for ImagePool {
 
     fn space(&self) -> Result<Space, Error> {
         self.check_present()?;
-        Ok(self.space_with_totals()?)
+        Ok(self.space_with_volume_sums()?)
     }
 
-    fn space_without_totals(&self) -> Result<Space, Failure> {
+    fn space_without_volume_sums(&self) -> Result<Space, Failure> {
         self.filesystem_space()
     }
 

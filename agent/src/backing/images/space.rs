@@ -39,7 +39,7 @@ impl Drop for Reservation<'_> {
 }
 
 impl ImagePool {
-    pub(super) fn space_with_totals(&self) -> Result<Space, Failure> {
+    pub(super) fn space_with_volume_sums(&self) -> Result<Space, Failure> {
         let space = self.measure()?;
         Ok(lock(&self.index).count(space))
     }
