@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
 
-use crate::settings::{Backend, Expansion, Settings, check_node_id, is_label_value};
+use crate::settings::{Backend, CsiVersion, Expansion, Settings, check_node_id, is_label_value};
 
 /// Serves CSI by calling blockagent. Needs no privileges and keeps no state.
 #[derive(Debug, Parser)]
@@ -43,6 +43,10 @@ pub struct Flags {
     #[arg(long, value_name = "NAME", env = "CSI_NODE_NAME", value_parser = node_name)]
     #[arg(hide_env_values = true)]
     pub node_name: Option<String>,
+
+    /// The version of CSI to serve
+    #[arg(long, value_name = "VERSION", default_value = "1.12")]
+    csi_version: CsiVersion,
 
     /// When a volume may grow
     #[arg(long, default_value = "online")]
@@ -135,6 +139,7 @@ impl Flags {
             expansion: self.expansion,
             node_expand_only: self.node_expand_only,
             legacy_xfs: self.legacy_xfs,
+            csi_version: self.csi_version,
         })
     }
 

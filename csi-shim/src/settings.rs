@@ -47,6 +47,16 @@ pub enum Expansion {
     Offline,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum CsiVersion {
+    /// Health is a volume's condition, in its stats
+    #[value(name = "1.12")]
+    V1_12,
+    /// Health has calls of its own, and a snapshot states its topology
+    #[value(name = "1.13")]
+    V1_13,
+}
+
 /// All that a translation depends on, besides its request.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -56,6 +66,7 @@ pub struct Settings {
     pub expansion: Expansion,
     pub node_expand_only: bool,
     pub legacy_xfs: bool,
+    pub csi_version: CsiVersion,
 }
 
 impl Settings {

@@ -9,7 +9,7 @@ use blockagent_csi::csi::volume_capability::{AccessMode, AccessType, BlockVolume
 use tonic::{Code, Status};
 
 use super::field::Map;
-use crate::settings::{Backend, Expansion, Settings};
+use crate::settings::{Backend, CsiVersion, Expansion, Settings};
 
 /// A change to a good request, and a word that its refusal must hold.
 type Spoiler<T> = (fn(&mut T), &'static str);
@@ -20,6 +20,7 @@ fn settings(backend: Backend) -> Settings {
         node_id: "n1".to_owned(),
         expansion: Expansion::Online,
         node_expand_only: false,
+        csi_version: CsiVersion::V1_12,
         legacy_xfs: false,
     }
 }
