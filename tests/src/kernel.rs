@@ -16,7 +16,7 @@ pub struct Mount {
     /// The per-mount options, such as `ro` and `noatime`.
     pub options: Vec<String>,
     /// The superblock options, such as `nouuid`.
-    filesystem_options: Vec<String>,
+    pub filesystem_options: Vec<String>,
 }
 
 impl Mount {

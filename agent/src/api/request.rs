@@ -205,6 +205,7 @@ fn format_options(options: api::FormatOptions) -> FormatOptions {
         cluster_size: given(options.cluster_size.into()),
         encryption: options.encryption,
         legacy_xfs: options.legacy_xfs,
+        ..FormatOptions::default()
     }
 }
 

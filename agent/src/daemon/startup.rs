@@ -31,7 +31,6 @@ pub fn open_volumes(config: &Config, predecessor_is_stuck: bool) -> Result<Volum
     let settings = volume::Settings {
         runtime_dir: config.runtime_dir.clone(),
         never_format: config.filesystem.never_format,
-        extra_mount_options: config.filesystem.extra_mount_options.clone(),
         trim_interval: config.trim.interval,
     };
     let roots = MountRoots(config.mount_roots.clone());

@@ -50,6 +50,11 @@ impl BlockDevice {
         }
     }
 
+    /// A hint that does not wait: whether something has it mounted, mapped or open exclusively now.
+    pub fn is_held_exclusively(&self) -> bool {
+        direct::reopen(&self.file, false, libc::O_EXCL).is_err_and(|error| sys::is_busy(&error))
+    }
+
     /// Writes out what others have left in the page cache by keeping the device open.
     pub fn flush(&self) -> Result<(), Failure> {
         self.file.sync_all().doing(format_args!("flush {}", self.node))

@@ -27,6 +27,11 @@ pub enum Error {
          open. Let that finish or shut it down (lsns -t mnt and fuser help to find it), and try again"
     )]
     StillInUse(DeviceNode),
+    #[error(
+        "{device} is still in use: {holders}. Let that finish, or release it if nothing needs it, \
+         and try again"
+    )]
+    Held { device: DeviceNode, holders: String },
     #[error(transparent)]
     Device(#[from] super::Error),
     #[error(transparent)]

@@ -112,6 +112,11 @@ impl DeviceNode {
         self.numeric_attribute("size").unwrap_or(0) * SYSFS_SECTOR
     }
 
+    /// The logical sector size.
+    pub fn sector_size(&self) -> u64 {
+        self.whole().numeric_attribute("queue/logical_block_size").unwrap_or(512)
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.numeric_attribute("ro") == Some(1)
     }

@@ -11,6 +11,7 @@ use super::scan::{Backup, Journal, Scan};
 use super::signature::Signature;
 use super::{Error, FormatOptions, MountedFilesystem, UnmountedDevice};
 use crate::device::DeviceInstance;
+use crate::mount::MountOptions;
 use crate::sys::Failure;
 use crate::tool::Tool;
 
@@ -29,11 +30,23 @@ pub trait Driver: Sync {
 
     // Mounting it.
 
-    /// The mount options that a caller may give. `key=` allows any value.
-    fn allowed_mount_options(&self) -> &'static [&'static str];
+    /// libblkid's names for the other filesystems that its kernel driver mounts.
+    fn also_mounts(&self) -> &'static [&'static str] {
+        &[]
+    }
 
     /// The options that the agent adds to every mount.
     fn own_mount_options(&self, is_preallocated: bool) -> &'static [&'static str];
+
+    /// The cause and the cure, if they are known, after the kernel has refused a mount. It gives
+    /// its own reasons only in its log.
+    fn explain_refused_mount(
+        &self,
+        _device: &UnmountedDevice<'_>,
+        _options: &MountOptions,
+    ) -> Option<&'static str> {
+        None
+    }
 
     /// How many errors the mounted filesystem has recorded.
     fn error_count(&self, _device: &DeviceInstance) -> u64 {
@@ -62,7 +75,8 @@ pub trait Driver: Sync {
 
     fn minimum_size(&self) -> u64;
 
-    /// Which of `bytes_per_inode`, `inode_count`, `bigalloc`, `cluster_size` and `encryption` apply.
+    /// Which of `bytes_per_inode`, `inode_count`, `bigalloc`, `cluster_size`, `encryption` and
+    /// `prjquota` apply.
     fn optional_format_options(&self) -> &'static [&'static str] {
         &[]
     }
@@ -145,7 +159,8 @@ pub struct Superblock {
     pub uuid: Uuid,
     /// mkfs has not finished it.
     pub in_progress: bool,
-    /// It records errors that its fsck should repair before a mount.
+    /// Its fsck should run before a mount: it records errors, or it has no journal and was not
+    /// unmounted cleanly.
     pub has_errors: bool,
     /// Its fsck would have a journal to replay.
     pub needs_replay: bool,
@@ -157,6 +172,8 @@ pub struct Superblock {
 pub struct MkfsRequest<'a> {
     pub uuid: Uuid,
     pub options: &'a FormatOptions,
+    pub device_size: u64,
+    pub sector_size: u64,
     /// The program's major and minor version.
     pub version: (u32, u32),
     /// The whole device is known to read as zeros.

@@ -2,6 +2,7 @@
 
 mod debris;
 mod limits;
+mod mkfs;
 #[cfg(test)]
 mod property_tests;
 mod resize;
@@ -20,6 +21,7 @@ use super::scan::{Backup, Journal};
 use super::{Error, Filesystem, MIB, MountedFilesystem, UnmountedDevice};
 use crate::crash;
 use crate::device::DeviceInstance;
+use crate::mount::MountOptions;
 use crate::sys::{Failure, read_attribute};
 use crate::tool::Tool;
 
@@ -31,22 +33,13 @@ const E2FSCK: Tool = e2fsprogs("e2fsck");
 /// It has no flag for its version. It prints that before its usage, and then fails.
 const RESIZE2FS: Tool = Tool { version_arguments: &[], ..e2fsprogs("resize2fs") };
 
-#[rustfmt::skip]
-const MOUNT_OPTIONS: &[&str] = &[
-    "acl", "user_xattr", "discard", "nodiscard", "barrier", "barrier=0", "barrier=1", "nobarrier",
-    "commit=", "data=ordered", "data=journal", "data=writeback", "data_err=abort",
-    "data_err=ignore", "errors=remount-ro", "errors=continue", "delalloc", "nodelalloc",
-    "auto_da_alloc", "noauto_da_alloc", "dioread_lock", "dioread_nolock", "journal_checksum",
-    "nojournal_checksum", "journal_async_commit", "journal_ioprio=", "init_itable", "init_itable=",
-    "noinit_itable", "inode_readahead_blks=", "max_batch_time=", "min_batch_time=", "stripe=",
-    "block_validity", "noblock_validity", "grpid", "bsdgroups", "nogrpid", "sysvgroups", "resuid=",
-    "resgid=", "quota", "noquota", "usrquota", "grpquota", "prjquota", "nombcache",
-];
-
-/// Spelt out, so that a newer mke2fs adds nothing that Linux 5.14 or its e2fsck would not know.
-const EXT3_FEATURES: &str =
-    "none,has_journal,ext_attr,resize_inode,dir_index,filetype,sparse_super,large_file";
-const EXT4_FEATURES: &str = "extent,64bit,flex_bg,huge_file,dir_nlink,extra_isize,metadata_csum";
+const NO_PROJECT_FEATURE: &str = "The mount option prjquota needs the project feature, which this \
+    filesystem was made without. Remove the option. Or stop the workload, take a snapshot or a \
+    copy, and add the feature with tune2fs -O quota,project";
+const WRITABLE_WITHOUT_REPLAY: &str = "Its journal needs replay, which the mount options noload \
+    and norecovery skip, so it cannot be written. Remove the option, or add ro";
+const MAY_LACK_QUOTA_MODULE: &str = "Its log (dmesg) has the cause. The filesystem has quotas, so \
+    check first that the node has the kernel module quota_v2";
 
 const fn e2fsprogs(name: &'static str) -> Tool {
     Tool { name, package: "e2fsprogs", version_arguments: &["-V"] }
@@ -67,8 +60,9 @@ impl Driver for Ext {
         FAMILY
     }
 
-    fn allowed_mount_options(&self) -> &'static [&'static str] {
-        MOUNT_OPTIONS
+    /// libblkid says ext4dev of an ext4 that is marked for testing.
+    fn also_mounts(&self) -> &'static [&'static str] {
+        if *self == Self::Ext4 { &["ext2", "ext3", "ext4dev"] } else { &[] }
     }
 
     /// The superblock could otherwise ask for a kernel panic on errors. And zeroing the inode tables
@@ -78,6 +72,22 @@ impl Driver for Ext {
             &["errors=remount-ro", "noinit_itable"]
         } else {
             &["errors=remount-ro"]
+        }
+    }
+
+    fn explain_refused_mount(
+        &self,
+        device: &UnmountedDevice<'_>,
+        options: &MountOptions,
+    ) -> Option<&'static str> {
+        let superblock = resize::read_superblock(device).ok()??;
+        let skips_journal = options.has("noload") || options.has("norecovery");
+        if options.has("prjquota") && !superblock.has_project_ids {
+            Some(NO_PROJECT_FEATURE)
+        } else if skips_journal && superblock.needs_replay && !options.read_only {
+            Some(WRITABLE_WITHOUT_REPLAY)
+        } else {
+            superblock.has_quota_files.then_some(MAY_LACK_QUOTA_MODULE)
         }
     }
 
@@ -92,13 +102,19 @@ impl Driver for Ext {
     }
 
     fn parse_primary(&self, head: &[u8]) -> Option<Superblock> {
-        let ExtSuperblock { uuid, has_errors, needs_replay, fingerprint, .. } =
-            ExtSuperblock::parse(head.get(SUPERBLOCK_AT..)?).filter(|it| it.checksum_ok)?;
+        let ExtSuperblock {
+            uuid,
+            has_errors,
+            unclean_without_journal,
+            needs_replay,
+            fingerprint,
+            ..
+        } = ExtSuperblock::parse(head.get(SUPERBLOCK_AT..)?).filter(|it| it.checksum_ok)?;
         Some(Superblock {
             family: FAMILY,
             uuid,
             in_progress: false,
-            has_errors,
+            has_errors: has_errors || unclean_without_journal,
             needs_replay,
             fingerprint,
         })
@@ -131,9 +147,14 @@ impl Driver for Ext {
 
     fn optional_format_options(&self) -> &'static [&'static str] {
         match self {
-            Self::Ext4 => {
-                &["bytes_per_inode", "inode_count", "bigalloc", "cluster_size", "encryption"]
-            }
+            Self::Ext4 => &[
+                "bytes_per_inode",
+                "inode_count",
+                "bigalloc",
+                "cluster_size",
+                "encryption",
+                "prjquota",
+            ],
             Self::Ext3 => &["bytes_per_inode", "inode_count"],
         }
     }
@@ -143,28 +164,7 @@ impl Driver for Ext {
     }
 
     fn mkfs_arguments(&self, request: MkfsRequest<'_>) -> Vec<String> {
-        let MkfsRequest { uuid, options, is_zeroed, .. } = request;
-        let features = [
-            (true, EXT3_FEATURES),
-            (*self == Self::Ext4, EXT4_FEATURES),
-            (options.bigalloc, "bigalloc"),
-            (options.encryption, "encrypt"),
-        ];
-        let features: Vec<_> =
-            features.iter().filter(|(on, _)| *on).map(|(_, names)| *names).collect();
-        let extended = if is_zeroed { "nodiscard,lazy_journal_init=1" } else { "nodiscard" };
-        let numbers = [
-            ("-b", options.block_size.or(Some(4096))),
-            ("-I", options.inode_size.or(Some(256))),
-            ("-i", options.bytes_per_inode),
-            ("-N", options.inode_count),
-            ("-C", options.cluster_size),
-        ];
-        let (uuid, features) = (uuid.to_string(), features.join(","));
-        let fixed = ["-F", "-q", "-m", "0", "-U", &uuid, "-E", extended, "-O", &features];
-        let numbers =
-            numbers.into_iter().filter_map(|(flag, n)| Some([flag.to_owned(), n?.to_string()]));
-        fixed.into_iter().map(str::to_owned).chain(numbers.flatten()).collect()
+        mkfs::arguments(*self == Self::Ext4, request)
     }
 
     fn debris_unit(&self) -> usize {

@@ -26,8 +26,14 @@ impl UnmountedDevice<'_> {
         let mkfs = self.prepare_to_format(&proof, options)?;
         let uuid = Uuid::new_v4();
         record_intent(Intent { filesystem: self.filesystem, uuid })?;
-        let request =
-            MkfsRequest { uuid, options, version: mkfs.version, is_zeroed: proof.is_zeroed() };
+        let request = MkfsRequest {
+            uuid,
+            options,
+            device_size: self.device.node.size(),
+            sector_size: self.device.node.sector_size(),
+            version: mkfs.version,
+            is_zeroed: proof.is_zeroed(),
+        };
         Ok(self.run_mkfs(&mkfs, request)?)
     }
 

@@ -55,7 +55,14 @@ fn all_but_finished(
     more: &str,
 ) -> (Image, Intent) {
     let (image, intent) = (Image::new(size), Intent { filesystem, uuid: Uuid::new_v4() });
-    let request = MkfsRequest { uuid: intent.uuid, options, version: (5, 10), is_zeroed: true };
+    let request = MkfsRequest {
+        uuid: intent.uuid,
+        options,
+        device_size: size,
+        sector_size: 512,
+        version: (5, 10),
+        is_zeroed: true,
+    };
     let arguments = filesystem.0.mkfs_arguments(request);
     let primary = if filesystem == XFS { 0..512 } else { 1024..2048 };
     // mkfs.xfs takes -q once only.
@@ -76,11 +83,16 @@ fn verdict_after(image: &Image, intent: Intent, is_ebs: bool) -> Verdict {
 #[test]
 fn every_block_that_our_mkfs_writes_is_recognised_as_its_debris() {
     let plain = FormatOptions::default;
+    let quotas = || FormatOptions { project_quota: true, ..plain() };
     let blocks = |size| FormatOptions { block_size: Some(size), ..plain() };
     let inodes = |size| FormatOptions { inode_size: Some(size), ..plain() };
     let cases = [
         (EXT4, 16, plain(), ""),
+        (EXT4, 32, plain(), ""),
         (EXT4, 321, plain(), ""),
+        (EXT4, 16, quotas(), ""),
+        (EXT4, 321, quotas(), ""),
+        (EXT4, 5_000, FormatOptions { bigalloc: true, ..quotas() }, ""),
         (EXT4, 10_243, plain(), ""),
         (EXT4, 300_000, plain(), ""),
         (EXT4, 2_500, blocks(1024), ""),

@@ -74,6 +74,15 @@ impl Filesystem {
         Self::ALL.iter().copied().find(|filesystem| filesystem.name() == name)
     }
 
+    /// The filesystem that mounts what libblkid or the mount table calls `name`.
+    pub fn for_type(name: &str) -> Option<Self> {
+        Self::named(name).or_else(|| Self::ALL.iter().copied().find(|it| it.can_mount(name)))
+    }
+
+    fn can_mount(self, name: &str) -> bool {
+        self.name() == name || self.0.also_mounts().contains(&name)
+    }
+
     /// All their names for a message, with `conjunction` before the last.
     pub fn list_names(conjunction: &str) -> String {
         let mut names: Vec<_> = Self::ALL.iter().map(|it| it.0.display_name()).collect();
@@ -90,11 +99,6 @@ impl Filesystem {
             }
         }
         tools
-    }
-
-    /// The mount options that a caller may give, besides those that the config adds.
-    pub fn allowed_mount_options(self) -> &'static [&'static str] {
-        self.0.allowed_mount_options()
     }
 
     /// The options that the agent adds to every mount.

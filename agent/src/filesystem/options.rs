@@ -12,6 +12,8 @@ pub struct FormatOptions {
     pub cluster_size: Option<u64>,
     pub encryption: bool,
     pub legacy_xfs: bool,
+    /// It is to be mounted with `prjquota`.
+    pub project_quota: bool,
 }
 
 impl FormatOptions {
@@ -22,6 +24,7 @@ impl FormatOptions {
             ("bigalloc", self.bigalloc),
             ("cluster_size", self.cluster_size.is_some()),
             ("encryption", self.encryption),
+            ("prjquota", self.project_quota),
         ];
         let supported = filesystem.0.optional_format_options();
         if let Some((name, _)) =
@@ -34,6 +37,11 @@ impl FormatOptions {
         }
         if self.cluster_size.is_some() && !self.bigalloc {
             return Err(Error::BadOption("cluster_size", "needs bigalloc. Turn that on".into()));
+        }
+
+        if self.project_quota && self.inode_size == Some(128) {
+            let problem = "is too small for the mount option prjquota. Make it 256 or more";
+            return Err(Error::BadOption("inode_size", problem.into()));
         }
 
         // Most kernels cannot mount blocks larger than a page.
@@ -74,6 +82,8 @@ mod tests {
             (FormatOptions { cluster_size: Some(16384), ..none() }, EXT4, "needs bigalloc"),
             (FormatOptions { block_size: Some(3000), ..none() }, EXT4, "block_size is 3000"),
             (FormatOptions { inode_size: Some(256), ..none() }, XFS, "from 512 to 2048"),
+            (FormatOptions { project_quota: true, ..none() }, EXT3, "prjquota does not apply"),
+            (FormatOptions { project_quota: true, inode_size: Some(128), ..none() }, EXT4, "256"),
         ];
         for (options, filesystem, expected) in cases {
             let message = options.check(filesystem).unwrap_err().to_string();

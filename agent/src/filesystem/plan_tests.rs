@@ -164,7 +164,7 @@ fn a_filesystem_is_mounted_and_grown_as_far_as_the_mode_allows() {
         (
             clean(EXT4),
             Request { wanted: Some(XFS), ..plain() },
-            "OtherFilesystem { found: ext4, wanted: xfs }",
+            r#"OtherFilesystem { found: "ext4", mounts_as: ext4, wanted: xfs }"#,
         ),
     ]);
 }

@@ -9,8 +9,8 @@ const OR_WIPE: &str = "or, only if its data is not needed, erase it with blockct
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    #[error("it holds {found}, but {wanted} was asked for. Ask for {found}, {OR_WIPE}")]
-    OtherFilesystem { found: Filesystem, wanted: Filesystem },
+    #[error("it holds {found}, but {wanted} was asked for. Ask for {mounts_as}, {OR_WIPE}")]
+    OtherFilesystem { found: String, mounts_as: Filesystem, wanted: Filesystem },
     #[error(
         "it has {}, and only {} are mounted. Use it as a raw block volume, {OR_WIPE}",
         .0, Filesystem::list_names("and")

@@ -6,6 +6,7 @@ use super::direct_file::DirectFile;
 use super::{Error, Filesystem, Superblock, evidence};
 use crate::device::BlockDevice;
 use crate::id::VolumeId;
+use crate::mount::MountOptions;
 use crate::sys::{self, Failure, IoContext};
 use crate::tool::{self, Exit, Program, Tool, Tools};
 
@@ -31,6 +32,11 @@ impl UnmountedDevice<'_> {
     /// Needs a [`Self::repair`] just before, and another after.
     pub fn grow_offline(&self) -> Result<(), Error> {
         self.filesystem.0.grow_offline(self)
+    }
+
+    /// The cause and the cure of a mount that the kernel has refused, if they are known.
+    pub fn explain_refused_mount(&self, options: &MountOptions) -> Option<&'static str> {
+        self.filesystem.0.explain_refused_mount(self, options)
     }
 
     /// The primary superblock, after all that a tool has written is flushed.

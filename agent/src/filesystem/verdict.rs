@@ -87,14 +87,14 @@ fn identify(
 ) -> Result<Filesystem, Refusal> {
     let family = superblock.family;
     let found = match signatures {
-        [only] if !only.bad_checksum => Filesystem::named(&only.name),
+        [only] if !only.bad_checksum => Filesystem::for_type(&only.name).zip(Some(&only.name)),
         _ => None,
     };
-    match (found.filter(|found| found.0.family() == family), wanted) {
-        (Some(found), Some(wanted)) if found != wanted => {
-            Err(Refusal::OtherFilesystem { found, wanted })
+    match (found.filter(|(usual, _)| usual.0.family() == family), wanted) {
+        (Some((usual, name)), Some(wanted)) if !wanted.can_mount(name) => {
+            Err(Refusal::OtherFilesystem { found: name.clone(), mounts_as: usual, wanted })
         }
-        (Some(found), _) => Ok(found),
+        (Some((usual, _)), _) => Ok(wanted.unwrap_or(usual)),
         (None, _) => {
             check_no_signatures(signatures)?;
             Err(Refusal::Damaged { name: family.name, repair_program: family.repair_program })
@@ -106,7 +106,7 @@ fn check_no_signatures(signatures: &[&Signature]) -> Result<(), Refusal> {
     Err(match signatures {
         [] => return Ok(()),
         [only] if only.is_partition_table => Refusal::Partitioned((*only).clone()),
-        [only] => match Filesystem::named(&only.name) {
+        [only] => match Filesystem::for_type(&only.name) {
             Some(it) => {
                 Refusal::Damaged { name: it.name(), repair_program: it.0.family().repair_program }
             }

@@ -17,15 +17,6 @@ pub const XFS: Filesystem = Filesystem(&Xfs);
 
 const FAMILY: Family = Family { name: "xfs", repair_program: "xfs_repair" };
 
-#[rustfmt::skip]
-const MOUNT_OPTIONS: &[&str] = &[
-    "discard", "nodiscard", "nouuid", "allocsize=", "attr2", "inode32", "inode64", "largeio",
-    "nolargeio", "logbufs=", "logbsize=", "filestreams", "grpid", "bsdgroups", "nogrpid",
-    "sysvgroups", "noalign", "sunit=", "swidth=", "swalloc", "wsync", "quota", "noquota", "uquota",
-    "usrquota", "uqnoenforce", "qnoenforce", "gquota", "grpquota", "gqnoenforce", "pquota",
-    "prjquota", "pqnoenforce",
-];
-
 /// The kernel leaves out a last allocation group that is smaller.
 const MIN_GROUP_BLOCKS: u64 = 64;
 
@@ -65,10 +56,6 @@ impl Driver for Xfs {
         FAMILY
     }
 
-    fn allowed_mount_options(&self) -> &'static [&'static str] {
-        MOUNT_OPTIONS
-    }
-
     /// A clone has the same UUID as its source.
     fn own_mount_options(&self, _is_preallocated: bool) -> &'static [&'static str] {
         &["nouuid"]
@@ -102,6 +89,11 @@ impl Driver for Xfs {
 
     fn minimum_size(&self) -> u64 {
         300 * MIB
+    }
+
+    /// Every XFS can have project quotas.
+    fn optional_format_options(&self) -> &'static [&'static str] {
+        &["prjquota"]
     }
 
     fn inode_sizes(&self, block_size: u64) -> RangeInclusive<u64> {

@@ -16,6 +16,8 @@ fn a_last_group_that_the_kernel_would_drop_is_not_growth() {
 fn features_are_pinned_for_old_and_new_tools() {
     let line = |version| {
         Xfs.mkfs_arguments(MkfsRequest {
+            device_size: 300 * MIB,
+            sector_size: 512,
             uuid: Uuid::nil(),
             options: &FormatOptions::default(),
             version,

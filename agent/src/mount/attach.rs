@@ -4,7 +4,6 @@
 //! step. So it is never briefly writable, and an agent that dies midway leaves nothing.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
 use std::sync::Mutex;
 use std::{fmt, fs, io};
 
@@ -14,10 +13,16 @@ use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
+use super::options::is_for_absent_security_module;
 use super::{ConfinedPath, Error, MountOptions, OpenMount, OptionError, PathState};
 use crate::device::{BlockDevice, DeviceNumber};
 use crate::lock;
 use crate::sys::{self, Failure, IoContext};
+
+const DIRTY_JOURNAL_ON_READ_ONLY_DEVICE: &str = "It was not unmounted cleanly, and its journal \
+    cannot be replayed on a read-only device. Make the device writable for one stage. Or add the \
+    mount option norecovery, which skips the replay: recent writes are then missing, and some files \
+    may not be readable";
 
 /// A filesystem is mounted on a folder, and a raw block device on a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,8 +62,7 @@ impl MountContext {
         let given = options.data.iter().map(String::as_str);
         for option in ours.iter().copied().chain(given).chain(read_only.then_some("ro")) {
             let set = match option.split_once('=') {
-                // As mount(8) does: without SELinux, the kernel would reject these.
-                Some((key, _)) if key.ends_with("context") && !has_selinux() => Ok(()),
+                _ if is_for_absent_security_module(option) => Ok(()),
                 Some((key, value)) => mount::fsconfig_set_string(&context, key, value),
                 None => mount::fsconfig_set_flag(&context, option),
             };
@@ -76,9 +80,13 @@ impl MountContext {
         let mounted = mount::fsconfig_set_string(&context, "source", device.node.path())
             .and_then(|()| mount::fsconfig_create(&context))
             .and_then(|()| mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags));
-        let refused =
-            |reason| Error::Refused { device: device.stable_path.clone(), filesystem, reason };
-        let mount = mounted.map_err(|errno| refused(kernel_error_message(&context, errno)))?;
+        let mount = mounted.map_err(|errno| {
+            // Even a read-only mount replays the journal.
+            let is_dirty = errno == Errno::ROFS && device.node.is_read_only();
+            let advice = is_dirty.then_some(DIRTY_JOURNAL_ON_READ_ONLY_DEVICE);
+            let reason = kernel_error_message(&context, errno);
+            Error::Refused { device: device.stable_path.clone(), filesystem, reason, advice }
+        })?;
         crate::crash::point("mount.made");
         let detached = DetachedMount { mount, point_type: MountPointType::Folder };
         detached.open_root(device.node.number)?;
@@ -156,7 +164,9 @@ impl ConfinedPath {
     pub fn unmount(&self) -> Result<(), Error> {
         let path = sys::fd_path(&self.parent).join(&self.name);
         match sys::retry_while_busy(|| Ok(mount::unmount(&path, UnmountFlags::NOFOLLOW)?)) {
-            Err(error) if sys::is_busy(&error) => Err(Error::Busy { path: self.path().into() }),
+            Err(error) if sys::is_busy(&error) => {
+                Err(Error::Busy { path: self.path().into(), holders: None })
+            }
             unmounted => Ok(unmounted.doing(format_args!("unmount {self}"))?),
         }
     }
@@ -230,10 +240,6 @@ fn clone_mount(origin: impl AsFd) -> Result<OwnedFd, Errno> {
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_EMPTY_PATH;
     mount::open_tree(origin, "", flags)
-}
-
-fn has_selinux() -> bool {
-    Path::new("/sys/fs/selinux/enforce").exists()
 }
 
 /// The kernel's own words for why a mount failed, if it left any in the context.

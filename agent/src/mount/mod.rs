@@ -17,6 +17,9 @@ pub use path_state::{Mounted, OpenMount, PathState};
 
 use crate::sys::Failure;
 
+const SEE_THE_LOG: &str =
+    "Its log (dmesg) has the cause; check the mount options, and then the filesystem";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -36,16 +39,19 @@ pub enum Error {
     #[error("{path} is no longer a mount of this volume; try again")]
     Moved { path: PathBuf },
     #[error(
-        "{path} is busy. Let what is using it finish, or shut that down (fuser -m shows it), and try again"
+        "{path} is busy: {}. Let that finish or shut it down, and try again",
+        holders.as_deref().unwrap_or("something is using it, which fuser -m may show")
     )]
-    Busy { path: PathBuf },
+    Busy { path: PathBuf, holders: Option<String> },
     #[error("this kernel has no {0} driver. Load or install its module")]
     NoDriver(&'static str),
-    #[error(
-        "the kernel would not mount {device} as {filesystem}: {reason}. Its log (dmesg) has the \
-         cause; check the mount options, and then the filesystem"
-    )]
-    Refused { device: PathBuf, filesystem: &'static str, reason: String },
+    #[error("the kernel would not mount {device} as {filesystem}: {reason}. {}", advice.unwrap_or(SEE_THE_LOG))]
+    Refused {
+        device: PathBuf,
+        filesystem: &'static str,
+        reason: String,
+        advice: Option<&'static str>,
+    },
     #[error(transparent)]
     System(#[from] Failure),
 }

@@ -1,4 +1,6 @@
-//! Mount options, as mount(8) would take them, checked against a list.
+//! Mount options, read as mount(8) reads them. Those for the filesystem are the kernel's to judge.
+
+use std::path::Path;
 
 use rustix::mount::MountAttrFlags as Attr;
 
@@ -6,20 +8,39 @@ const MAX_OPTIONS: usize = 64;
 /// fsconfig's limit on a key or a value.
 const MAX_OPTION_BYTES: usize = 255;
 
-/// Every filesystem takes these. In all lists, `key=` allows any value.
-const GENERIC: &[&str] = &[
-    "sync",
-    "async",
-    "dirsync",
-    "lazytime",
-    "nolazytime",
-    "context=",
-    "fscontext=",
-    "defcontext=",
-    "rootcontext=",
+/// In all lists, `key=` stands for any value.
+const SELINUX_CONTEXTS: &[&str] = &["context=", "fscontext=", "defcontext=", "rootcontext="];
+
+/// mount(8) takes these itself, and they change nothing in the files that a pod sees.
+#[rustfmt::skip]
+const NO_EFFECT: &[&str] = &[
+    // For fstab and for helper programs.
+    "defaults", "auto", "noauto", "nofail", "_netdev", "comment=", "helper=", "uhelper=",
+    "user=", "nouser", "nousers", "noowner", "nogroup",
+    // For the kernel's log, and for NFS servers. The new mount API has neither flag.
+    "silent", "loud", "iversion", "noiversion",
+    // A volume is a block device already.
+    "loop",
+    // A container's mounts get their propagation from the pod's spec.
+    "shared", "rshared", "slave", "rslave", "private", "rprivate", "unbindable", "runbindable",
 ];
 
-/// These name another device or path, or panic the host. No config can allow them.
+/// With these, mount(8) mounts something other than the volume as it is. To ignore one would show
+/// the wrong data.
+#[rustfmt::skip]
+const UNSUPPORTED: &[(&[&str], &str)] = &[
+    (&["X-mount.subdir="], "is not supported. Use subPath in the pod's volumeMounts"),
+    (
+        &["X-mount.owner=", "X-mount.group=", "X-mount.mode=", "X-mount.idmap="],
+        "is not supported. Use fsGroup or hostUsers in the pod's spec",
+    ),
+    (
+        &["loop=", "offset=", "sizelimit="],
+        "is not supported. Remove it, or name a partition with the volume attribute partition",
+    ),
+];
+
+/// These name another device or path, or panic the host.
 const FORBIDDEN: &[&str] = &[
     "source=",
     "journal_path=",
@@ -43,11 +64,6 @@ pub enum OptionError {
          the host. Remove it"
     )]
     Forbidden(String),
-    #[error(
-        "the mount option {option:?} is not on the list for {filesystem}. Remove it, or add it to \
-         filesystem.extra_mount_options.{filesystem} in the agent's config"
-    )]
-    Unlisted { option: String, filesystem: &'static str },
     #[error("the kernel rejects the mount option {option:?}: {reason}. Correct or remove it")]
     Rejected { option: String, reason: String },
 }
@@ -98,20 +114,28 @@ impl MountOptions {
             _ => None,
         };
         let lowercase = option.to_ascii_lowercase();
-        match option.as_str() {
-            "ro" | "rw" => self.read_only = option == "ro",
+        if let Some((_, fix)) = UNSUPPORTED.iter().find(|(list, _)| is_listed(&option, list)) {
+            return Err(OptionError::Malformed(option, fix));
+        }
+        let not_suid_or_dev = Attr::MOUNT_ATTR_NOSUID | Attr::MOUNT_ATTR_NODEV;
+        match without_scope(&option) {
+            name @ ("ro" | "rw") => self.read_only = name == "ro",
             "noatime" => self.atime = Some(Attr::MOUNT_ATTR_NOATIME),
             "strictatime" => self.atime = Some(Attr::MOUNT_ATTR_STRICTATIME),
             "relatime" | "atime" => self.atime = Some(Attr::MOUNT_ATTR_RELATIME),
-            // These mean something only in fstab.
-            "defaults" | "auto" | "noauto" | "nofail" | "_netdev" | "nouser" => {}
+            // Each only withdraws its opposite, which leaves the kernel's default: relatime.
+            "norelatime" => drop(self.atime.take_if(|it| *it == Attr::MOUNT_ATTR_RELATIME)),
+            "nostrictatime" => drop(self.atime.take_if(|it| *it == Attr::MOUNT_ATTR_STRICTATIME)),
+            // They let ordinary users mount, and imply these flags even for root.
+            "user" | "users" => self.attributes |= not_suid_or_dev | Attr::MOUNT_ATTR_NOEXEC,
+            "owner" | "group" => self.attributes |= not_suid_or_dev,
             _ if lowercase == "x-blockagent.format=never" => self.never_format = true,
             // A misspelt guard must not be ignored like any other `x-` option.
             _ if lowercase.starts_with("x-blockagent") => {
                 let fix = "is unknown. The only one of its kind is x-blockagent.format=never";
                 return Err(OptionError::Malformed(option, fix));
             }
-            name if name.starts_with("x-") => {}
+            name if lowercase.starts_with("x-") || is_listed(name, NO_EFFECT) => {}
             name if is_listed(name, FORBIDDEN) => return Err(OptionError::Forbidden(option)),
             name => match (flag(name), name.strip_prefix("no").and_then(flag)) {
                 (Some(flag), _) => self.attributes.remove(flag),
@@ -122,17 +146,17 @@ impl MountOptions {
         Ok(())
     }
 
-    /// Fails unless every option for the filesystem is generic or in `allowed`.
-    pub fn check(&self, filesystem: &'static str, allowed: &[&str]) -> Result<(), OptionError> {
-        match self.data.iter().find(|o| !is_listed(o, GENERIC) && !is_listed(o, allowed)) {
-            Some(option) => Err(OptionError::Unlisted { option: option.clone(), filesystem }),
-            None => Ok(()),
-        }
+    /// Whether this option for the filesystem was given.
+    pub fn has(&self, option: &str) -> bool {
+        self.data.iter().any(|it| it == option)
     }
 
-    /// Fails for an option that the config may not add to the allowed ones.
+    /// Fails for an entry of the config's `extra_mount_options` that is never allowed.
     pub fn check_list_entry(entry: &str) -> Result<(), OptionError> {
-        Self::parse(&[entry.to_owned()]).map(drop)
+        split(entry)?.into_iter().try_for_each(|option| match is_listed(&option, FORBIDDEN) {
+            true => Err(OptionError::Forbidden(option)),
+            false => Ok(()),
+        })
     }
 
     /// A form that is equal for any two lists that ask for the same mount. It leaves out `ro`.
@@ -160,6 +184,23 @@ impl MountOptions {
     }
 }
 
+/// Newer versions of mount(8) take `ro=vfs` and `noexec=recursive`. The kernel takes `ro` with any
+/// value, so that must never reach it as an option for the filesystem.
+fn without_scope(option: &str) -> &str {
+    match option.split_once('=') {
+        Some((name @ ("ro" | "rw"), _)) => name,
+        Some((name, "recursive")) if !is_listed(option, FORBIDDEN) => name,
+        _ => option,
+    }
+}
+
+/// Whether mount(8) would leave an option out, because it is for a security module that is off.
+pub(super) fn is_for_absent_security_module(option: &str) -> bool {
+    let is_selinux = option == "seclabel" || is_listed(option, SELINUX_CONTEXTS);
+    is_selinux && !Path::new("/sys/fs/selinux/enforce").exists()
+        || option.starts_with("smackfs") && !Path::new("/sys/fs/smackfs").exists()
+}
+
 fn is_listed(option: &str, list: &[&str]) -> bool {
     list.iter().any(|entry| option == *entry || entry.ends_with('=') && option.starts_with(entry))
 }
@@ -175,7 +216,7 @@ fn split(entry: &str) -> Result<Vec<String>, OptionError> {
     let options: Vec<_> =
         parts.map(|part| part.trim().replace('"', "")).filter(|part| !part.is_empty()).collect();
     // Before Linux 5.17, ext4 joins its options with commas and splits them again.
-    let smuggles = |option: &String| option.contains(',') && !is_listed(option, GENERIC);
+    let smuggles = |option: &String| option.contains(',') && !is_listed(option, SELINUX_CONTEXTS);
     if quoted {
         Err(malformed("has an unclosed quote. Close it"))
     } else if options.iter().any(|option| option.len() > MAX_OPTION_BYTES) {
@@ -221,12 +262,28 @@ mod tests {
     }
 
     #[test]
-    fn a_list_allows_a_flag_a_value_or_any_value() {
-        let allowed = ["discard", "data=ordered", "commit="];
-        let check = |option| parse(&[option]).unwrap().check("ext4", &allowed).is_ok();
-        assert!(check("discard,data=ordered,commit=5,lazytime"));
-        for option in ["discard=1", "data=journal", "commit", "bind", "remount"] {
-            assert!(!check(option), "{option}");
+    fn an_option_of_mount_itself_never_reaches_the_filesystem() {
+        let cases: [(&str, &[&str]); 8] = [
+            ("norelatime,nostrictatime,silent,iversion,comment=a,X-a,rshared,loop,user=ada", &[]),
+            ("noatime,norelatime", &["noatime"]),
+            ("strictatime,nostrictatime", &[]),
+            ("user", &["nodev", "noexec", "nosuid"]),
+            ("users,exec", &["nodev", "nosuid"]),
+            ("owner", &["nodev", "nosuid"]),
+            ("noexec=recursive,rw=fs", &["noexec"]),
+            ("debug,dax=never,noload", &["dax=never", "debug", "noload"]),
+        ];
+        for (given, kept) in cases {
+            assert_eq!(parse(&[given]).unwrap().canonical(), kept, "{given}");
         }
+        assert!(parse(&["ro=vfs"]).unwrap().read_only);
+    }
+
+    #[test]
+    fn an_option_that_would_show_other_data_is_never_ignored() {
+        for (option, fix) in [("X-mount.subdir=a", "subPath"), ("offset=512", "partition")] {
+            assert!(parse(&[option]).unwrap_err().to_string().contains(fix), "{option}");
+        }
+        assert!(matches!(parse(&["logdev=recursive"]), Err(OptionError::Forbidden(_))));
     }
 }

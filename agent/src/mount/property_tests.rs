@@ -42,16 +42,12 @@ proptest! {
     #[test]
     fn no_spelling_gets_a_dangerous_option_to_the_kernel(pieces in vec(select(PIECES), 0..6)) {
         let Ok(options) = parse(&pieces.concat()) else { return Ok(()) };
-        // Even if the config lists them.
-        let allowed = ["discard", "nodiscard", "commit=", "errors=", "journal_path=", "logdev="];
-        if options.check("ext4", &allowed).is_ok() {
-            // The kernel takes a context whole, and may split anything else at its commas.
-            let split = options.data.iter().filter(|option| !option.starts_with("context="));
-            for option in split.flat_map(|option| option.split(',')) {
-                let names_a_device = option.starts_with("journal_path=") || option.starts_with("logdev=");
-                prop_assert!(option != "errors=panic" && !names_a_device, "{option}");
-                prop_assert!(!option.contains(char::is_control));
-            }
+        // The kernel takes a context whole, and may split anything else at its commas.
+        let split = options.data.iter().filter(|option| !option.starts_with("context="));
+        for option in split.flat_map(|option| option.split(',')) {
+            let names_a_device = option.starts_with("journal_path=") || option.starts_with("logdev=");
+            prop_assert!(option != "errors=panic" && !names_a_device, "{option}");
+            prop_assert!(!option.contains(char::is_control));
         }
     }
 

@@ -1,10 +1,10 @@
 //! The mount table. Reading it costs time for every mount on the node, so no usual path does.
 
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
+use std::{fs, io};
 
 use super::{Mounted, OpenMount};
 use crate::device::{DeviceNode, DeviceNumber};
@@ -34,6 +34,11 @@ impl Entry {
 /// Oldest first.
 pub fn read() -> Result<Vec<Entry>, Failure> {
     Ok(parse(&fs::read("/proc/self/mountinfo").doing("read the mount table")?))
+}
+
+/// The table of another process's mount namespace.
+pub fn read_of(pid: u32) -> io::Result<Vec<Entry>> {
+    Ok(parse(&fs::read(format!("/proc/{pid}/mountinfo"))?))
 }
 
 /// Opens the filesystem on `device` through any mount of it, wherever that is.

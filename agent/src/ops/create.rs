@@ -123,7 +123,7 @@ fn check_filesystem(
     // Anything else that is wrong with it is for a stage to find.
     let evidence = wanted.and_then(|_| Evidence::gather(&source.file, None).ok());
     match evidence.map(|evidence| verdict(&evidence, Policy { wanted, ..Policy::default() })) {
-        Some(Verdict::Refuse(Refusal::OtherFilesystem { found, wanted })) => {
+        Some(Verdict::Refuse(Refusal::OtherFilesystem { mounts_as: found, wanted, .. })) => {
             Err(Error::UnlikeSource { found, wanted })
         }
         _ => Ok(()),

@@ -5,13 +5,13 @@ use super::request::Publish;
 use super::stage::{self, StageState};
 use crate::mount::{self, ConfinedPath, DetachedMount, MountPointType, OpenMount, PathState};
 use crate::volume::{Error, Outcome, Problem, Publication, Stack, Staged, Volume};
-use crate::volume::{health, host_use, mounts, prepare, unmount};
+use crate::volume::{health, host_use, mounts, unmount};
 use crate::{backing, crash};
 
 const MAX_TARGETS: usize = 1024;
 
 pub fn publish(volume: Volume<'_>, want: &Publish) -> Result<Outcome, Error> {
-    let at = stage::validate(volume, &want.stage)?;
+    let at = stage::confine_path(volume, &want.stage)?;
     let target = volume.shared.roots.confine("target_path", &want.target)?;
     let previous = match stage::current_state(volume, at.as_ref())? {
         StageState::Staged(staged) => return publish_staged(volume, want, staged, &target),
@@ -69,7 +69,7 @@ fn publish_staged(
     if let Some(how) = unlike_stage {
         return Err(Error::PublishConflictsWithStage(how));
     }
-    let mount = open_healthy_mount(volume, want, &staged, publication.read_only)?;
+    let mount = open_healthy_mount(volume, &staged, publication.read_only)?;
     if existing.is_some() {
         return Ok(Outcome::changed(false));
     }
@@ -122,14 +122,12 @@ fn publication_at(
 /// Proves that the staging mount is this volume's and is fit for use. `None` for raw block.
 fn open_healthy_mount(
     volume: Volume<'_>,
-    want: &Publish,
     staged: &Staged,
     read_only: bool,
 ) -> Result<Option<OpenMount>, Error> {
-    let Some((request, filesystem)) = want.stage.mount.as_ref().zip(staged.filesystem) else {
+    if staged.filesystem.is_none() {
         return Stack::cancel_deferred_release(volume, staged).map(|()| None);
-    };
-    prepare::check_mount_options(volume, &request.options, filesystem)?;
+    }
     let (mount, problem) = health::open_staging_mount(volume, staged)?;
     match problem.filter(|problem| problem.is_error() && (!read_only || mount.is_none())) {
         Some(problem) => Err(Error::Unhealthy(problem)),

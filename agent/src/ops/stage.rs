@@ -17,7 +17,7 @@ pub(super) enum StageState {
 }
 
 pub fn stage(volume: Volume<'_>, want: &Stage) -> Result<Outcome, Error> {
-    let at = validate(volume, want)?;
+    let at = confine_path(volume, want)?;
     let previous = match current_state(volume, at.as_ref())? {
         StageState::Staged(staged) => {
             if let Some(difference) = difference(&staged, want, Match::Exact) {
@@ -34,14 +34,11 @@ pub fn stage(volume: Volume<'_>, want: &Stage) -> Result<Outcome, Error> {
     Ok(stage_or_roll_back(volume, want, at.as_ref(), previous, false)?.without_value())
 }
 
-/// Checks all that can be checked without the device, and resolves the staging path.
-pub(super) fn validate(volume: Volume<'_>, want: &Stage) -> Result<Option<ConfinedPath>, Error> {
-    if let Some(mount) = &want.mount
-        && let Some(filesystem) = mount.filesystem
-    {
-        prepare::check_mount_options(volume, &mount.options, filesystem)?;
-        mount.format.check(filesystem)?;
-    }
+/// Resolves the staging path beneath a mount root.
+pub(super) fn confine_path(
+    volume: Volume<'_>,
+    want: &Stage,
+) -> Result<Option<ConfinedPath>, Error> {
     let at = want.path.as_ref().map(|path| volume.shared.roots.confine("staging_path", path));
     Ok(at.transpose()?)
 }

@@ -4,9 +4,13 @@ use std::path::Path;
 
 use crate::crash;
 use crate::mount::ConfinedPath;
-use crate::volume::{Error, Outcome, Stack, Volume, mounts, unmount};
+use crate::volume::{Error, Outcome, Stack, Volume, holders, mounts, unmount};
 
 pub fn unpublish(volume: Volume<'_>, target: &Path) -> Result<Outcome, Error> {
+    unmount_and_remove(volume, target).map_err(holders::name_in)
+}
+
+fn unmount_and_remove(volume: Volume<'_>, target: &Path) -> Result<Outcome, Error> {
     let at = volume.shared.roots.confine_if_present("target_path", target)?;
     let target = at.as_ref().map_or(target, ConfinedPath::path);
     let mut staged = volume.staged();

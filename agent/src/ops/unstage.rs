@@ -4,11 +4,16 @@ use std::path::Path;
 
 use super::trim;
 use crate::crash;
+use crate::device::BlockDevice;
 use crate::mount::{ConfinedPath, PathState};
-use crate::volume::{Error, Outcome, Stack, Staged, Volume, mounts, unmount};
+use crate::volume::{Error, Outcome, Stack, Staged, Volume, holders, mounts, unmount};
 
 /// With no path, this unstages the volume wherever it is staged.
 pub fn unstage(volume: Volume<'_>, path: Option<&Path>) -> Result<Outcome, Error> {
+    unmount_and_release(volume, path).map_err(holders::name_in)
+}
+
+fn unmount_and_release(volume: Volume<'_>, path: Option<&Path>) -> Result<Outcome, Error> {
     let Volume { id, backing, shared } = volume;
     let confine = |path: &Path| shared.roots.confine_if_present("staging_path", path);
     let mut at = path.map(confine).transpose()?.flatten();
@@ -23,7 +28,12 @@ pub fn unstage(volume: Volume<'_>, path: Option<&Path>) -> Result<Outcome, Error
     if let Some(staged) = &mut staged {
         match (&asked, &staged.path) {
             (Some(asked), Some(actual)) if asked != actual => {
-                return unstage_other_path(volume, staged, at.as_ref());
+                let outcome = unstage_other_path(volume, staged, at.as_ref())?;
+                // Which of another driver's mounts is the staging one is only a guess.
+                if let Some(node) = staged.node().filter(|_| staged.options.is_none()) {
+                    holders::check_not_mounted(volume, &node.whole())?;
+                }
+                return Ok(outcome);
             }
             (None, Some(actual)) => at = confine(actual)?,
             _ => {}
@@ -48,8 +58,40 @@ pub fn unstage(volume: Volume<'_>, path: Option<&Path>) -> Result<Outcome, Error
     }
     trim::before_unstage(volume);
     let unmounted = unmount::staging_path(volume, staged.as_ref(), at.as_ref())?;
+    clear_other_mounts(volume, staged.as_ref(), at.as_ref())?;
     let released = Stack::close(volume, staged.as_ref())?;
     Ok(Outcome::changed(unmounted || released))
+}
+
+/// Frees the copies of the staging mount that containers have. Fails if a volume that the agent did
+/// not stage is still mounted beneath a mount root. Releasing any other finds that out.
+fn clear_other_mounts(
+    volume: Volume<'_>,
+    staged: Option<&Staged>,
+    at: Option<&ConfinedPath>,
+) -> Result<(), Error> {
+    let node = match staged {
+        Some(staged) => staged.node(),
+        None if volume.backing.exists(volume.id) => {
+            volume.backing.find_attached(volume.id, None)?
+        }
+        None => None,
+    };
+    let Some(node) = node else { return Ok(()) };
+    let may_be_mounted = staged.is_none_or(|it| it.filesystem.is_some());
+    let is_held =
+        may_be_mounted && BlockDevice::open(&node).is_ok_and(|it| it.is_held_exclusively());
+    // When a folder is removed, the kernel detaches what other namespaces have mounted on it.
+    if let Some(at) = at.filter(|_| is_held) {
+        if let Err(error) = at.remove_if_empty() {
+            tracing::warn!(volume_id = %volume.id, "{error}");
+        }
+        crash::point("unstage.removed");
+    }
+    match staged.map_or(is_held, |it| it.options.is_none()) {
+        true => holders::check_not_mounted(volume, &node.whole()),
+        false => Ok(()),
+    }
 }
 
 /// The volume is staged at another path than the one asked for, and stays staged there.

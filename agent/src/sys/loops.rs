@@ -21,6 +21,11 @@ impl Status {
         (self.0.lo_device, self.0.lo_inode)
     }
 
+    /// The backing file's own device number, if it is a device.
+    pub fn backing_device(&self) -> u64 {
+        self.0.lo_rdevice
+    }
+
     /// The text given to [`configure`].
     pub fn tag(&self) -> String {
         let name = self.0.lo_file_name.split(|&byte| byte == 0).next().unwrap_or_default();

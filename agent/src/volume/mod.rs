@@ -9,6 +9,7 @@ mod freeze;
 mod fsck;
 pub mod growth;
 pub mod health;
+pub mod holders;
 pub mod host_use;
 pub mod mounts;
 mod outcome;
@@ -21,7 +22,6 @@ mod trim_log;
 pub mod unmount;
 mod views;
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -39,7 +39,6 @@ pub use trim_log::SpaceUse;
 use self::fsck::FailedRepairs;
 use self::trim_log::TrimLog;
 use crate::backing::{self, Backing, Backings, Pool};
-use crate::filesystem::Filesystem;
 use crate::id::{Kind, VolumeId};
 use crate::mount::MountRoots;
 use crate::tool::Tools;
@@ -48,7 +47,6 @@ use crate::tool::Tools;
 pub struct Settings {
     pub runtime_dir: PathBuf,
     pub never_format: bool,
-    pub extra_mount_options: HashMap<Filesystem, Vec<String>>,
     /// `None` if the agent never trims by itself.
     pub trim_interval: Option<Duration>,
 }

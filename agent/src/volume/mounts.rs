@@ -54,7 +54,7 @@ pub fn discover(volume: Volume<'_>) -> Result<Option<Staged>, Failure> {
         let (number, filesystem) = match entry.mounted() {
             // Kubelet's subPath binds have another root, and are its own to remove.
             Mounted::Filesystem(number) if entry.root == Path::new("/") => {
-                let Some(filesystem) = Filesystem::named(&entry.filesystem) else { continue };
+                let Some(filesystem) = Filesystem::for_type(&entry.filesystem) else { continue };
                 (number, Some(filesystem))
             }
             Mounted::Device(number) => (number, None),

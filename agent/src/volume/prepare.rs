@@ -5,7 +5,7 @@ use super::{Error, Outcome, Stack, Volume, fsck};
 use crate::backing::{self, FreeSpace, Properties};
 use crate::filesystem::plan::{self, NoPlan, OptionalStep, Plan, StageMode, Step};
 use crate::filesystem::{self, Filesystem, FormatOptions, History, UnmountedDevice};
-use crate::mount::{self, DetachedMount, MountContext, MountOptions, OptionError};
+use crate::mount::{self, DetachedMount, MountContext, MountOptions};
 
 /// What a caller asks of a volume's filesystem.
 #[derive(Clone, Debug)]
@@ -14,18 +14,6 @@ pub struct FilesystemRequest {
     pub filesystem: Option<Filesystem>,
     pub options: MountOptions,
     pub format: FormatOptions,
-}
-
-/// Fails unless the filesystem's list, or the config, allows each mount option.
-pub fn check_mount_options(
-    volume: Volume<'_>,
-    options: &MountOptions,
-    filesystem: Filesystem,
-) -> Result<(), OptionError> {
-    let extra = volume.shared.settings.extra_mount_options.get(&filesystem);
-    let extra = extra.into_iter().flatten().map(String::as_str);
-    let allowed: Vec<_> = filesystem.allowed_mount_options().iter().copied().chain(extra).collect();
-    options.check(filesystem.name(), &allowed)
 }
 
 /// Returns a mount of the top of the stack that is not yet attached to any path.
@@ -107,7 +95,9 @@ impl PlanRunner<'_> {
             Step::Format(proof) => {
                 let _udev = self.stack.bottom().lock_against_udev();
                 let record_intent = |intent| Ok(backing.record_format_intent(id, device, intent)?);
-                self.unmounted.format(proof, &self.want.format, record_intent)
+                let project_quota = self.want.options.has("prjquota");
+                let options = FormatOptions { project_quota, ..self.want.format.clone() };
+                self.unmounted.format(proof, &options, record_intent)
             }
             Step::EraseMarker => Ok(backing.erase_format_marker(device)?),
             Step::ReplayJournal => self.mount(self.mount_context()?).map(drop),
@@ -163,7 +153,6 @@ impl PlanRunner<'_> {
     /// Has the kernel accept the mount options, without touching the device.
     fn mount_context(&self) -> Result<MountContext, Error> {
         let (filesystem, options) = (self.unmounted.filesystem, &self.want.options);
-        check_mount_options(self.stack.volume, options, filesystem)?;
         let ours = filesystem.own_mount_options(self.properties.is_preallocated);
         Ok(MountContext::new(filesystem.name(), ours, options, self.mode.read_only)?)
     }
@@ -171,7 +160,12 @@ impl PlanRunner<'_> {
     fn mount(&self, context: MountContext) -> Result<DetachedMount, Error> {
         // Someone may have begun a repair while a tool ran.
         self.stack.volume.backing.check_no_other_writer(self.stack.volume.id)?;
-        Ok(context.mount(self.stack.top())?)
+        context.mount(self.stack.top()).map_err(|mut error| {
+            if let mount::Error::Refused { advice: unknown @ None, .. } = &mut error {
+                *unknown = self.unmounted.explain_refused_mount(&self.want.options);
+            }
+            error.into()
+        })
     }
 }
 

@@ -26,12 +26,10 @@ impl Views {
     /// Replaces any view that an interrupted publish left, which may be of another device.
     pub fn attach(&self, device: &BlockDevice, target: &Path) -> Result<BlockDevice, Error> {
         self.detach(Some(target))?;
-        let sector_size =
-            device.node.whole().numeric_attribute("queue/logical_block_size").unwrap_or(512);
         let backing =
             direct::reopen(&device.file, false, 0).doing(format_args!("open {}", device.node))?;
         let settings = Settings {
-            sector_size: sector_size as u32,
+            sector_size: device.node.sector_size() as u32,
             read_only: true,
             direct_io: true,
             tag: self.tag(Some(target)),

@@ -229,10 +229,17 @@ impl Node {
     /// A process with its own copy of every mount that there is now.
     #[track_caller]
     pub fn container(&self) -> Daemon {
-        let (mut unshare, log) = (command("unshare"), self.scratch.join("container.log"));
-        unshare.args(["--mount", "sh", "-c", "echo ready; exec sleep 600"]);
-        let mut container = Daemon::start(&mut unshare, &log);
-        container.wait_until("a new namespace", || fs::metadata(&log).unwrap().len() > 0);
+        self.container_after(":")
+    }
+
+    /// As [`Self::container`], but its process, `sleep`, first runs `script`.
+    pub fn container_after(&self, script: &str) -> Daemon {
+        let mut unshare = command("unshare");
+        unshare.args(["--mount", "sh", "-ec", &format!("{script}; exec sleep 600")]);
+        let mut container = Daemon::start(&mut unshare, &self.scratch.join("container.log"));
+        let name = format!("/proc/{}/comm", container.pid());
+        container
+            .wait_until("its script to end", || fs::read(&name).is_ok_and(|it| it == b"sleep\n"));
         container
     }
 

@@ -188,7 +188,7 @@ fn a_dangerous_or_unknown_mount_option_is_refused_before_anything_is_written() {
         (ext4, "journal_path=/dev/null", "never allowed"),
         (ext4, "errors=panic", "never allowed"),
         (xfs, "logdev=/dev/null", "never allowed"),
-        (xfs, "data=ordered", "extra_mount_options.xfs"),
+        (xfs, "data=ordered", "kernel"),
         (ext4, "commit=soon", "kernel"),
         (ext4, "x-blockagent.fromat=never", "x-blockagent.format=never"),
     ];

@@ -24,10 +24,10 @@ fn a_filesystem_that_lives_on_in_another_namespace_is_reported_and_never_attache
     volume.unpublish().unwrap();
     let attached = node.loops();
 
-    let container = node.container();
+    let container = node.container_after(&format!("cd {}", volume.staging.display()));
 
     for _ in 0..2 {
-        volume.unstage().refused(Code::Unavailable, &["mount namespace"]);
+        volume.unstage().refused(Code::Unavailable, &[&format!("pid {}", container.pid())]);
     }
     volume.delete().refused(Code::FailedPrecondition, &[]);
     // The stage joins the filesystem that lives on.

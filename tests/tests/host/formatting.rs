@@ -37,8 +37,9 @@ fn at_each_write(node: &Node, filesystem: &str, attempt: impl Fn(&str, &dyn Fn(&
     }
 }
 
-// At 32 MiB ext4 has one block group, and so no backup superblock.
+// At 16 MiB ext4 has 1 KiB blocks. At 32 MiB it has one block group, and so no backup superblock.
 cases!(a_disks_format_killed_at_any_write_is_finished_here_or_on_another_node:
+    smallest_ext4 = ("ext4", 16 * MIB),
     small_ext4 = ("ext4", 32 * MIB),
     ext4 = ("ext4", 320 * MIB),
     xfs = ("xfs", 320 * MIB),

@@ -32,7 +32,8 @@ pub fn classify(unit: &[u8; UNIT], offset: u64, size: u64, uuid: Uuid) -> Option
         || is_list_of_backups(&blocks, offset, max_block)
         || unit.chunks(128).all(is_part_of_reserved_inode)
         || is_new_directory(body)
-        || is_extent_node(body);
+        || is_extent_node(body)
+        || is_new_quota_block(unit);
     if is_distinctive {
         Some(DebrisKind::Distinctive)
     } else if is_bitmap(unit) {
@@ -127,4 +128,16 @@ fn is_new_directory(mut body: &[u8]) -> bool {
 /// The map of a journal with more extents than its inode holds.
 fn is_extent_node(body: &[u8]) -> bool {
     u16_at(body, 0) == 0xF30A && body.get(12 * (1 + u16_at(body, 2))..).is_some_and(is_zero)
+}
+
+/// The header of a quota file, or the block with its one entry: root's, with no limits. The blocks
+/// of the tree between them each hold one block number.
+fn is_new_quota_block(unit: &[u8]) -> bool {
+    const MAGIC_NUMBERS: [u64; 3] = [0xD9C0_1F11, 0xD9C0_1927, 0xD9C0_3F14];
+    let is_header = MAGIC_NUMBERS.contains(&u32_at(unit, 0)) && is_zero(&unit[32..]);
+    // The count of entries, of root's inodes, and of their bytes.
+    let is_entry = u32_at(unit, 8) == 1
+        && (1..=3).contains(&u32_at(unit, 40))
+        && [0..8, 12..40, 44..64, 72..UNIT].into_iter().all(|unset| is_zero(&unit[unset]));
+    is_header || is_entry
 }

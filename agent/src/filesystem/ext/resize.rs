@@ -125,7 +125,7 @@ pub fn grow_offline(unmounted: &UnmountedDevice<'_>) -> Result<(), Error> {
 }
 
 /// The primary, if its checksum holds.
-fn read_superblock(unmounted: &UnmountedDevice<'_>) -> Result<Option<ExtSuperblock>, Failure> {
+pub fn read_superblock(unmounted: &UnmountedDevice<'_>) -> Result<Option<ExtSuperblock>, Failure> {
     let primary =
         unmounted.flush_and_read(|it| ExtSuperblock::read_at(it, SUPERBLOCK_AT as u64))?;
     Ok(primary.filter(|it| it.checksum_ok))

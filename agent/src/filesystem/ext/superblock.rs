@@ -21,6 +21,8 @@ pub struct ExtSuperblock {
     pub block_size: u64,
     pub blocks: u64,
     pub has_errors: bool,
+    /// It is mounted or was not unmounted cleanly, and only e2fsck can make up for that.
+    pub unclean_without_journal: bool,
     pub checksum_ok: bool,
     /// The kernel cannot grow a filesystem that has this feature.
     pub sparse_super2: bool,
@@ -33,6 +35,8 @@ pub struct ExtSuperblock {
     pub is_64bit: bool,
     pub meta_bg: bool,
     pub resize_inode: bool,
+    pub has_quota_files: bool,
+    pub has_project_ids: bool,
     /// It has a `compat` feature that resize2fs does not know.
     pub has_unknown_features: bool,
     /// Its inode tables need not be zeroed before use.
@@ -69,6 +73,7 @@ impl ExtSuperblock {
             block_size,
             blocks: long(0x4) | if is_64bit { long(0x150) << 32 } else { 0 },
             has_errors: short(0x3A) & 0x2 != 0,
+            unclean_without_journal: short(0x3A) & 0x1 == 0 && compat & 0x4 == 0,
             checksum_ok: ro_compat & 0x400 == 0 || u64::from(!fingerprint) == long(0x3FC),
             sparse_super2: compat & 0x200 != 0,
             is_ext4: incompat & !0x16 != 0,
@@ -78,6 +83,8 @@ impl ExtSuperblock {
             is_64bit,
             meta_bg: incompat & 0x10 != 0,
             resize_inode: compat & 0x10 != 0,
+            has_quota_files: ro_compat & 0x100 != 0,
+            has_project_ids: ro_compat & 0x2000 != 0,
             has_unknown_features: compat & !KNOWN_COMPAT_FEATURES != 0,
             lazy_inode_tables: ro_compat & 0x410 != 0,
             free_blocks: long(0xC) | if is_64bit { long(0x158) << 32 } else { 0 },
