@@ -67,12 +67,22 @@ impl Call<'_> {
         reply.map(Response::into_inner).map_err(|status| to_csi_status(&status, &self.agent.socket))
     }
 
-    /// Fails unless the agent answers and can serve this backend's volumes.
+    /// Fails unless the agent answers in time and can serve this backend's volumes.
     pub async fn probe(&self, backend: Backend) -> Result<csi::ProbeResponse, Status> {
-        let status = call_agent!(self.get_node_status(v1::GetNodeStatusRequest::default()))?;
+        let due = self.due.unwrap_or_else(|| Instant::now() + DEFAULT_PROBE_TIMEOUT);
+        let status =
+            async { call_agent!(self.get_node_status(v1::GetNodeStatusRequest::default())) };
+        // The request's own timeout does not cover the wait for a connection.
+        let status = tokio::time::timeout_at(due.into(), status).await.map_err(|_| {
+            let message = TransportError::TimedOut.explain(&self.agent.socket, "--agent-socket");
+            Status::deadline_exceeded(message)
+        })??;
         reply::probe(&status.checks, backend.kind())
     }
 }
+
+/// For a Probe that comes with no deadline.
+const DEFAULT_PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A caller can send a `grpc-timeout` so long that tonic would panic when encoding it again.
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);

@@ -2,6 +2,7 @@
 
 use crate::agent::Agent;
 use crate::ebs::NodeInfoSource;
+use crate::identity::ProbeLog;
 use crate::settings::Settings;
 
 /// Implements the CSI services, each in the module of its name.
@@ -10,4 +11,5 @@ pub struct Driver {
     pub agent: Agent,
     /// Set only for the `ebs` backend.
     pub ebs: Option<NodeInfoSource>,
+    pub probe_log: ProbeLog,
 }

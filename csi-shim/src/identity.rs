@@ -1,10 +1,32 @@
 //! CSI's Identity service.
 
+use std::sync::{Mutex, PoisonError};
+
 use blockagent_csi::csi;
 use tonic::{Request, Response, Status};
 
 use crate::driver::Driver;
 use crate::translate::service_capabilities;
+
+/// Logs why Probe answers "not ready", once for each reason: a waiting sidecar asks every second.
+#[derive(Default)]
+pub struct ProbeLog {
+    last_reason: Mutex<Option<String>>,
+}
+
+impl ProbeLog {
+    fn record(&self, reason: Option<&str>) {
+        let mut last_reason = self.last_reason.lock().unwrap_or_else(PoisonError::into_inner);
+        if last_reason.as_deref() == reason {
+            return;
+        }
+        match reason {
+            Some(reason) => tracing::warn!(?reason, "Probe: not ready"),
+            None => tracing::info!("Probe: ready"),
+        }
+        *last_reason = reason.map(str::to_owned);
+    }
+}
 
 #[tonic::async_trait]
 impl csi::identity_server::Identity for Driver {
@@ -27,11 +49,14 @@ impl csi::identity_server::Identity for Driver {
         Ok(Response::new(csi::GetPluginCapabilitiesResponse { capabilities }))
     }
 
+    /// Never fails: a sidecar exits on an error, but waits for a driver that is not ready.
     async fn probe(
         &self,
         request: Request<csi::ProbeRequest>,
     ) -> Result<Response<csi::ProbeResponse>, Status> {
         let (call, _) = self.agent.begin(request);
-        call.probe(self.settings.backend).await.map(Response::new)
+        let result = call.probe(self.settings.backend).await;
+        self.probe_log.record(result.as_ref().err().map(Status::message));
+        Ok(Response::new(result.unwrap_or(csi::ProbeResponse { ready: Some(false) })))
     }
 }

@@ -35,6 +35,7 @@ use crate::agent::Agent;
 use crate::driver::Driver;
 use crate::ebs::{Cluster, NodeInfoSource};
 use crate::flags::{Command, Flags};
+use crate::identity::ProbeLog;
 use crate::registrar::Registrar;
 use crate::settings::Backend;
 
@@ -81,7 +82,8 @@ async fn serve(flags: &Flags, endpoint: &Path) -> io::Result<()> {
     let settings = flags.settings().map_err(io::Error::other)?;
     let is_ebs = settings.backend == Backend::Ebs;
     let ebs = is_ebs.then(|| NodeInfoSource::new(flags)).transpose().map_err(io::Error::other)?;
-    let driver = Arc::new(Driver { settings, agent: Agent::new(&flags.agent_socket), ebs });
+    let agent = Agent::new(&flags.agent_socket);
+    let driver = Arc::new(Driver { settings, agent, ebs, probe_log: ProbeLog::default() });
     if let ignored @ [_, ..] = &flags.ignored()[..] {
         tracing::info!("these flags have no effect: {}", ignored.join(" "));
     }

@@ -74,8 +74,19 @@ impl Csi {
         Self { socket: self.socket.with_deadline(deadline), ..self.clone() }
     }
 
+    /// Fails unless the driver answers and is ready.
     pub fn probe(&self) -> Result<csi::ProbeResponse, Status> {
-        self.socket.identity(csi::ProbeRequest {}, IdentityClient::probe)
+        let reply = self.socket.identity(csi::ProbeRequest {}, IdentityClient::probe)?;
+        if reply.ready == Some(false) {
+            return Err(Status::unavailable("Probe says that the driver is not ready"));
+        }
+        Ok(reply)
+    }
+
+    /// Probe's answer. Panics if the call fails.
+    #[track_caller]
+    pub fn is_ready(&self) -> bool {
+        self.socket.identity(csi::ProbeRequest {}, IdentityClient::probe).unwrap().ready.unwrap()
     }
 
     pub fn create_with(&self, request: csi::CreateVolumeRequest) -> Result<csi::Volume, Status> {

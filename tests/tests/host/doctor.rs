@@ -69,7 +69,8 @@ fn a_broken_tool_is_named_everywhere_and_nothing_is_written((mode, problem): (Op
 #[test]
 fn an_agent_that_cannot_mount_fails_the_probe() {
     let node = Node::builder().without_capability("sys_admin").start();
-    node.disks().probe().refused(Code::FailedPrecondition, &["CAP_SYS_ADMIN"]);
+    assert!(!node.disks().is_ready());
+    assert_mentions(&node.disks().process.log(), &["CAP_SYS_ADMIN"]);
     assert_mentions(&doctor(&node, false), &["CAP_SYS_ADMIN", "CapabilityBoundingSet"]);
     assert_mentions(&node.agent_log(), &["CAP_SYS_ADMIN"]);
 }
@@ -87,7 +88,8 @@ fn a_pool_that_has_gone_fails_the_local_probe_alone() {
     let node = Node::start();
     fs::remove_dir(&node.pool_dir).unwrap();
     let words = [node.pool_dir.to_str().unwrap(), "restore"];
-    node.local().probe().refused(Code::FailedPrecondition, &words);
+    assert!(!node.local().is_ready());
+    assert_mentions(&node.local().process.log(), &words);
     assert_mentions(&doctor(&node, false), &words);
 
     node.disks().probe().unwrap();

@@ -2,6 +2,7 @@
 
 mod api_server;
 mod ebs_node;
+mod probe;
 pub mod relay;
 mod sockets;
 

@@ -24,7 +24,8 @@ pub fn http_address(shim: &Daemon) -> SocketAddr {
 fn a_call_is_unavailable_before_the_agent_starts_and_when_it_dies_midway() {
     let node = Node::builder().stopped();
     let socket = node.api.path.to_str().unwrap();
-    node.local().probe().refused(Code::Unavailable, &[socket, "systemctl start"]);
+    let early = node.local().create("data", 32 * MIB, Access::EXT4);
+    early.map(drop).refused(Code::Unavailable, &[socket, "systemctl start"]);
 
     node.start_agent();
     let volume = node.local().create("data", 32 * MIB, Access::EXT4).unwrap();
