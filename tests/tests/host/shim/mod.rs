@@ -3,6 +3,7 @@
 mod api_server;
 mod ebs_node;
 mod probe;
+mod registration;
 pub mod relay;
 mod sockets;
 

@@ -3,12 +3,11 @@
 use std::net::{SocketAddr, TcpStream};
 use std::thread;
 
-use blockagent_csi::registration::RegistrationStatus;
-use blockagent_csi::registration::registration_client::RegistrationClient as Client;
 use blockagent_tests::process::Daemon;
 use blockagent_tests::*;
 
-use super::sockets::{REGISTERING, plugin_info, registration};
+use super::registration::notify;
+use super::sockets::{REGISTERING, plugin_info};
 use super::{Pod, wait_for_log};
 
 pub const HTTP: &str = "--http-endpoint=127.0.0.1:0";
@@ -89,8 +88,7 @@ fn the_health_check_follows_the_agent_and_the_registration() {
 
     plugin_info(&pod);
     for (plugin_registered, status, word) in [(false, 503, "no CSINode"), (true, 200, "ok")] {
-        let told = RegistrationStatus { plugin_registered, error: "no CSINode".into() };
-        registration(&pod).call(Client::new, told, Client::notify_registration_status).unwrap();
+        notify(&pod, plugin_registered);
         assert_page("/healthz", status, word);
     }
     let taken = format!("--backend=disk --node-id=n1 --endpoint=b.sock --http-endpoint={address}");
