@@ -1,11 +1,17 @@
 //! The command line.
 
+use std::convert::Infallible;
 use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
 
+use crate::ebs::IgnoredFlags;
 use crate::settings::{Backend, CsiVersion, Expansion, Settings, check_node_id, is_label_value};
+
+/// A flag that is unset when its value is empty, as in Go. The alias keeps clap from treating the
+/// `Option` itself.
+type EmptyIsNone<T> = Option<T>;
 
 /// Serves CSI by calling blockagent. Needs no privileges and keeps no state.
 #[derive(Debug, Parser)]
@@ -60,6 +66,7 @@ pub struct Flags {
     // The EBS plugin's chart spells it `--legacy-xfs=true`.
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(value_name = "BOOL", default_value = "false", default_missing_value = "true")]
+    #[arg(value_parser = go_bool)]
     pub legacy_xfs: bool,
 
     /// Register with kubelet, through a socket in this folder beneath its plugins_registry
@@ -71,8 +78,14 @@ pub struct Flags {
     pub kubelet_registration_path: Option<PathBuf>,
 
     /// Serve /healthz and this backend's /metrics here
-    #[arg(long, value_name = "[HOST]:PORT", value_parser = http_endpoint)]
-    pub http_endpoint: Option<SocketAddr>,
+    #[arg(long, value_name = "[HOST]:PORT", value_parser = optional_http_endpoint)]
+    #[arg(default_value = "", hide_default_value = true)]
+    pub http_endpoint: EmptyIsNone<SocketAddr>,
+
+    /// How to write the log: text or json
+    // The EBS plugin starts with any other value too, and writes text.
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    logging_format: String,
 
     #[command(flatten)]
     pub ebs: EbsFlags,
@@ -93,33 +106,34 @@ pub struct EbsFlags {
     #[arg(long, value_parser = zone)]
     pub zone: Option<String>,
 
-    /// How many volumes the node can attach; 0 is no limit [default: 27, less those reserved]
+    /// How many volumes the node can attach; 0 is no limit [default: by its instance type]
     // Here and below, the EBS plugin takes -1 for "not set".
     #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
     #[arg(value_parser = value_parser!(i32).range(-1..))]
     pub volume_attach_limit: Option<i32>,
 
-    /// Slots taken by the root disk, other disks and further network interfaces [default: 1]
+    /// Slots to keep from the scheduler [default: the root disk, and other volumes that the Node's
+    /// labels count]
     #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
     #[arg(value_parser = value_parser!(i32).range(-1..))]
     pub reserved_volume_attachments: Option<i32>,
 
     /// How to reach Kubernetes [default: the pod's service account]
-    #[arg(long, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", value_parser = optional_path)]
+    #[arg(default_value = "", hide_default_value = true)]
+    pub kubeconfig: EmptyIsNone<PathBuf>,
 
-    // The EBS plugin's chart sets these. They are taken so that its arguments carry over.
-    #[arg(long, short, hide = true)]
-    v: Option<String>,
-    #[arg(long, hide = true)]
-    logging_format: Option<String>,
-    #[arg(long, hide = true)]
-    csi_mount_point_prefix: Option<String>,
-    #[arg(long, hide = true)]
-    metadata_sources: Option<String>,
-    #[arg(long, hide = true, num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "true")]
-    enable_otel_tracing: Option<String>,
+    /// How long NodeGetInfo answers from the Node object before reading it again
+    #[arg(long, value_name = "SECONDS", default_value = "60")]
+    pub node_cache_seconds: u32,
+
+    #[arg(long, hide = true, default_value = "")]
+    metrics_cert_file: String,
+    #[arg(long, hide = true, default_value = "")]
+    metrics_key_file: String,
+
+    #[command(flatten)]
+    ignored: IgnoredFlags,
 }
 
 impl Flags {
@@ -143,21 +157,27 @@ impl Flags {
         })
     }
 
+    pub fn logs_json(&self) -> bool {
+        self.logging_format == "json"
+    }
+
+    /// The shim has no TLS server, so it then serves no metrics at all.
+    pub fn metrics_need_tls(&self) -> bool {
+        !self.ebs.metrics_cert_file.is_empty() || !self.ebs.metrics_key_file.is_empty()
+    }
+
     /// The flags that were given but have no effect.
-    pub fn ignored(&self) -> Vec<&'static str> {
+    pub fn ignored(&self) -> Vec<&str> {
         let (ebs, other) = (&self.ebs, self.backend() != Backend::Ebs);
         let flags = [
-            ("--v", ebs.v.is_some()),
-            ("--logging-format", ebs.logging_format.is_some()),
-            ("--csi-mount-point-prefix", ebs.csi_mount_point_prefix.is_some()),
-            ("--metadata-sources", ebs.metadata_sources.is_some()),
-            ("--enable-otel-tracing", ebs.enable_otel_tracing.is_some()),
+            ("--logging-format", !self.logs_json() && self.logging_format != "text"),
             ("--zone", other && ebs.zone.is_some()),
             ("--volume-attach-limit", other && ebs.volume_attach_limit.is_some()),
             ("--reserved-volume-attachments", other && ebs.reserved_volume_attachments.is_some()),
             ("--kubeconfig", other && ebs.kubeconfig.is_some()),
         ];
-        flags.into_iter().filter_map(|(flag, given)| given.then_some(flag)).collect()
+        let given = flags.into_iter().filter_map(|(flag, given)| given.then_some(flag));
+        ebs.ignored.0.iter().map(String::as_str).chain(given).collect()
     }
 }
 
@@ -169,6 +189,23 @@ fn node_name(text: &str) -> Result<String, &'static str> {
     let fix =
         "a node's name is lower-case letters, digits, '-' and '.'; use the pod's spec.nodeName";
     valid.then(|| text.to_owned()).ok_or(fix)
+}
+
+/// The spellings that Go's flags take.
+fn go_bool(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "true" | "True" | "TRUE" | "t" | "T" | "1" => Ok(true),
+        "false" | "False" | "FALSE" | "f" | "F" | "0" => Ok(false),
+        _ => Err("write true or false"),
+    }
+}
+
+fn optional_path(text: &str) -> Result<Option<PathBuf>, Infallible> {
+    Ok((!text.is_empty()).then(|| text.into()))
+}
+
+fn optional_http_endpoint(text: &str) -> Result<Option<SocketAddr>, &'static str> {
+    (!text.is_empty()).then(|| http_endpoint(text)).transpose()
 }
 
 fn zone(text: &str) -> Result<String, &'static str> {

@@ -18,6 +18,9 @@ fn legacy_xfs_is_taken_with_or_without_a_value() {
         ("--legacy-xfs", true),
         ("--legacy-xfs=true", true),
         ("--legacy-xfs=false", false),
+        ("--legacy-xfs=1", true),
+        ("--legacy-xfs=T", true),
+        ("--legacy-xfs=False", false),
         ("--node-expand-only", false),
     ] {
         let flags = Flags::try_parse_from(base.into_iter().chain([flag])).unwrap();
@@ -38,12 +41,52 @@ fn a_bad_command_line_is_refused_by_flag() {
         ("node --endpoint=unix:/a --http-endpoint=9808", "--http-endpoint"),
         ("node --endpoint=unix:/a --kubelet-registration-path=/b", "--registration-dir"),
         ("node --endpoint=/a --registration-dir=/r --kubelet-registration-path=b", "absolute"),
-        // Serving plain HTTP to someone who asked for TLS would be worse than not starting.
-        ("node --endpoint=unix:/a --metrics-cert-file=/c", "--metrics-cert-file"),
+        ("node --endpoint=unix:/a --legacy-xfs=yes", "true or false"),
+        ("node --endpoint=unix:/a --extra-tags=a=b", "--extra-tags"),
     ];
     for (line, word) in cases {
         let error = Flags::try_parse_from(["shim"].into_iter().chain(line.split(' '))).unwrap_err();
         assert!(error.to_string().contains(word), "{line}: {error}");
+    }
+}
+
+fn node_flags(line: &str) -> Flags {
+    let base = ["shim", "node", "--endpoint=unix:/a"];
+    Flags::try_parse_from(base.into_iter().chain(line.split_whitespace())).unwrap()
+}
+
+#[test]
+fn each_flag_of_the_ebs_plugin_is_taken_and_those_without_effect_are_named() {
+    let cases = [
+        ("", ""),
+        ("--v=2 --v 7", "--v"),
+        ("-v=2 -v 3 -v4", "--v"),
+        ("--vmodule=node=4,mount*=2 --log-flush-frequency 5s", "--vmodule --log-flush-frequency"),
+        ("--logtostderr --log-text-split-stream=0", "--logtostderr --log-text-split-stream"),
+        ("--log-json-split-stream=True", "--log-json-split-stream"),
+        ("--log-text-info-buffer-size=2Ki", "--log-text-info-buffer-size"),
+        ("--log-json-info-buffer-size=1M", "--log-json-info-buffer-size"),
+        ("--metadata-sources=imds --metadata-sources kubernetes", "--metadata-sources"),
+        ("--csi-mount-point-prefix=", "--csi-mount-point-prefix"),
+        ("--enable-otel-tracing --volume-attach-limit -1", "--enable-otel-tracing"),
+        ("--windows-host-process=false", "--windows-host-process"),
+        ("--logging-format=text", ""),
+        ("--logging-format=json", ""),
+        ("--logging-format=xml", "--logging-format"),
+    ];
+    for (line, ignored) in cases {
+        assert_eq!(node_flags(line).ignored().join(" "), ignored, "{line}");
+    }
+}
+
+#[test]
+fn an_empty_value_unsets_a_flag_as_it_does_in_the_ebs_plugin() {
+    let set = "--http-endpoint=:1 --kubeconfig=/k --metrics-key-file=/key";
+    let emptied = format!("{set} --http-endpoint= --kubeconfig= --metrics-key-file=");
+    for (line, is_set) in [("", false), (set, true), (&emptied, false)] {
+        let flags = node_flags(line);
+        let addresses = [flags.http_endpoint.is_some(), flags.ebs.kubeconfig.is_some()];
+        assert_eq!((addresses, flags.metrics_need_tls()), ([is_set; 2], is_set), "{line}");
     }
 }
 

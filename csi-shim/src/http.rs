@@ -17,9 +17,15 @@ use crate::registrar::Registrar;
 /// Under Prometheus's default timeout, so that a scrape fails with a reason.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(8);
 
+/// Refusing to start would stop the node's mounts, and plain HTTP would expose what TLS was to hide.
+pub const NO_TLS: &str = "/metrics is off: the shim cannot serve TLS, which --metrics-cert-file and \
+    --metrics-key-file ask for. Leave them out to serve plain HTTP, on loopback behind a TLS proxy \
+    if need be";
+
 /// Listens, and serves in a task for as long as the shim runs.
 pub async fn start(
     address: SocketAddr,
+    metrics_need_tls: bool,
     driver: Arc<Driver>,
     registrar: Arc<Registrar>,
 ) -> io::Result<()> {
@@ -34,17 +40,24 @@ pub async fn start(
         io::Error::other(format!("cannot listen at {address}: {error}; change --http-endpoint"))
     })?;
     tracing::info!(address = %listener.local_addr()?, "serving HTTP");
-    tokio::spawn(http::serve(listener, move |path| page(path, driver.clone(), registrar.clone())));
+    let page = move |path| page(path, metrics_need_tls, driver.clone(), registrar.clone());
+    tokio::spawn(http::serve(listener, page));
     Ok(())
 }
 
-async fn page(path: String, driver: Arc<Driver>, registrar: Arc<Registrar>) -> Page {
+async fn page(
+    path: String,
+    metrics_need_tls: bool,
+    driver: Arc<Driver>,
+    registrar: Arc<Registrar>,
+) -> Page {
     let call = driver.agent.with_timeout(AGENT_TIMEOUT);
     let page = match path.as_str() {
         "/healthz" => {
             let probe = call.probe(driver.settings.backend).await;
             probe.map(|_| registrar.last_error().map_or(Page::Healthy, Page::Unavailable))
         }
+        "/metrics" if metrics_need_tls => Ok(Page::Unavailable(NO_TLS.to_owned())),
         "/metrics" => {
             let request = v1::GetMetricsRequest { kind: driver.settings.backend.kind().into() };
             call_agent!(call.get_metrics(request)).map(|reply| Page::Metrics(reply.text))

@@ -50,12 +50,7 @@ const MAX_BUSY_CONNECTIONS: usize = 512;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let flags = Flags::parse();
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    start_logging(&flags);
     let result = match (flags.command, &flags.endpoint) {
         (None | Some(Command::Node), Some(endpoint)) => serve(&flags, endpoint).await,
         _ => pre_stop_hook(&flags).await,
@@ -66,6 +61,18 @@ async fn main() -> ExitCode {
             tracing::error!("{error}");
             ExitCode::FAILURE
         }
+    }
+}
+
+fn start_logging(flags: &Flags) {
+    let log = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    if flags.logs_json() {
+        log.json().flatten_event(true).init();
+    } else {
+        log.with_ansi(io::stderr().is_terminal()).init();
     }
 }
 
@@ -87,6 +94,12 @@ async fn serve(flags: &Flags, endpoint: &Path) -> io::Result<()> {
     if let ignored @ [_, ..] = &flags.ignored()[..] {
         tracing::info!("these flags have no effect: {}", ignored.join(" "));
     }
+    if is_ebs {
+        ebs::log_ignored_variables();
+    }
+    if flags.metrics_need_tls() {
+        tracing::error!("{}", http::NO_TLS);
+    }
 
     // Each server is a task that runs until `stop` is dropped. If one ends early, all do.
     let (stop, stopped) = watch::channel(());
@@ -107,14 +120,14 @@ async fn serve(flags: &Flags, endpoint: &Path) -> io::Result<()> {
     let host_path = flags.kubelet_registration_path.as_deref().unwrap_or(endpoint);
     let registrar = Arc::new(Registrar::new(flags.backend(), host_path)?);
     if let Some(address) = flags.http_endpoint {
-        http::start(address, driver.clone(), registrar.clone()).await?;
+        http::start(address, flags.metrics_need_tls(), driver.clone(), registrar.clone()).await?;
     }
     // Last, since kubelet calls the CSI socket as soon as this one appears.
     if let Some(dir) = &flags.registration_dir {
         servers.spawn(registrar.serve(dir, stopped)?);
     }
     if let (Some(source), Some(cluster)) = (&driver.ebs, Cluster::new(flags)) {
-        tokio::spawn(ebs::remove_startup_taint(cluster, driver.agent.clone(), source.volume_limit));
+        tokio::spawn(ebs::remove_startup_taint(cluster, driver.agent.clone(), source.attach_limit));
     }
 
     let result = tokio::select! {

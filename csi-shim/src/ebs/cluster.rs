@@ -177,7 +177,13 @@ impl Cluster {
             None => Config::incluster()?,
             Some(path) => {
                 let file = Kubeconfig::read_from(path)?;
-                Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
+                let mut clusters = file.clusters.iter().filter_map(|it| it.cluster.as_ref());
+                let names_proxy = clusters.any(|cluster| cluster.proxy_url.is_some());
+                let mut config =
+                    Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
+                // Built without proxy support, kube would fail on HTTPS_PROXY, whatever NO_PROXY is.
+                config.proxy_url.take_if(|_| !names_proxy);
+                config
             }
         };
         // Each caller has its own way of trying again.

@@ -1,56 +1,124 @@
-//! NodeGetInfo for EBS: the instance id, the zone and the attachment limit.
+//! NodeGetInfo for EBS: the instance id, the topology and the attach limit.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use blockagent_csi::csi;
+use tokio::sync::Mutex;
 use tonic::Status;
 
+use super::attach_limit::{AttachLimit, INSTANCE_TYPE_LABEL};
 use super::cluster::{Cluster, Node};
 use crate::flags::Flags;
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// Volumes made by older controllers have their node affinity under this key.
 const EBS_ZONE_LABEL: &str = "topology.ebs.csi.aws.com/zone";
+/// The parts of an Outpost's ARN. Kubelet leaves them on a Node that the EBS plugin has run on.
+const OUTPOST_LABELS: [&str; 4] = [
+    "topology.ebs.csi.aws.com/partition",
+    "topology.ebs.csi.aws.com/region",
+    "topology.ebs.csi.aws.com/account-id",
+    "topology.ebs.csi.aws.com/outpost-id",
+];
 
-/// Most Nitro types have this many attachments besides their first network interface.
-const NITRO_ATTACHMENTS: u32 = 27;
-const ROOT_DISK: u32 = 1;
+/// How long a call waits for the API server when there is an earlier answer to fall back on.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Holds the values that flags give, and a Kubernetes client to read the others from the Node.
 pub struct NodeInfoSource {
     instance_id: Option<String>,
     zone: Option<String>,
-    /// Zero is no limit.
-    pub volume_limit: u32,
+    pub attach_limit: AttachLimit,
     cluster: Option<Cluster>,
+    max_cache_age: Duration,
+    /// Locked while the Node is read, so that concurrent calls make one request.
+    cache: Mutex<Option<CachedInfo>>,
+}
+
+struct CachedInfo {
+    info: csi::NodeGetInfoResponse,
+    /// The last attempt to read the Node, whether or not it succeeded.
+    checked_at: Instant,
 }
 
 impl NodeInfoSource {
     pub fn new(flags: &Flags) -> Result<Self, &'static str> {
         let ebs = &flags.ebs;
+        let attach_limit =
+            AttachLimit::from_flags(ebs.volume_attach_limit, ebs.reserved_volume_attachments)?;
+        let all_given = flags.node_id.is_some()
+            && ebs.zone.is_some()
+            && matches!(attach_limit, AttachLimit::Fixed(_));
         Ok(Self {
             instance_id: flags.node_id.clone(),
             zone: ebs.zone.clone(),
-            volume_limit: volume_limit(ebs.volume_attach_limit, ebs.reserved_volume_attachments)?,
-            cluster: Cluster::new(flags),
+            attach_limit,
+            cluster: Cluster::new(flags).filter(|_| !all_given),
+            max_cache_age: Duration::from_secs(ebs.node_cache_seconds.into()),
+            cache: Mutex::default(),
         })
     }
 
     /// Asks Kubernetes now rather than at start-up, so that mounts and teardown never wait for it.
-    /// After a failure kubelet tries the registration again.
+    /// Once a call has succeeded, no later one fails.
     pub async fn node_info(&self) -> Result<csi::NodeGetInfoResponse, Status> {
-        let node = match &self.cluster {
-            Some(cluster) if self.instance_id.is_none() || self.zone.is_none() => {
-                let unreachable = |error| {
-                    Status::unavailable(format!(
-                        "{error}. With --node-id and --zone it is not needed."
-                    ))
-                };
-                Some(cluster.node().await.map_err(unreachable)?)
+        let mut cache = self.cache.lock().await;
+        let info = match &*cache {
+            Some(cached) if cached.checked_at.elapsed() < self.max_cache_age => {
+                return Ok(cached.info.clone());
             }
-            _ => None,
+            Some(cached) => self.refresh(&cached.info).await,
+            None => self.read_first().await?,
         };
-        self.describe(node.as_ref())
+        if cache.as_ref().is_none_or(|cached| cached.info != info) {
+            let (node_id, limit) = (&info.node_id, info.max_volumes_per_node);
+            tracing::info!(?node_id, attach_limit = limit, "described the node");
+        }
+        *cache = Some(CachedInfo { info: info.clone(), checked_at: Instant::now() });
+        Ok(info)
+    }
+
+    async fn read_first(&self) -> Result<csi::NodeGetInfoResponse, Status> {
+        let Some(cluster) = &self.cluster else {
+            if self.zone.is_none() {
+                tracing::warn!("the zone is unknown; give --zone, or set CSI_NODE_NAME");
+            }
+            return self.describe(None);
+        };
+        match cluster.node().await {
+            Ok(node) => {
+                let needs_type = matches!(self.attach_limit, AttachLimit::ByInstanceType { .. });
+                if needs_type && !node.metadata.labels.contains_key(INSTANCE_TYPE_LABEL) {
+                    tracing::warn!(
+                        "the Node has no label {INSTANCE_TYPE_LABEL}, so the attach limit is a \
+                         guess; add the label, or give --volume-attach-limit"
+                    );
+                }
+                self.describe(Some(&node))
+            }
+            Err(error) if self.instance_id.is_some() && self.zone.is_some() => {
+                tracing::warn!("the attach limit is a guess until the Node is read: {error}");
+                self.describe(None)
+            }
+            Err(error) => Err(Status::unavailable(format!(
+                "{error}. With --node-id and --zone it is not needed."
+            ))),
+        }
+    }
+
+    /// Gives `last` again if the Node cannot be read, or no longer says what is needed.
+    async fn refresh(&self, last: &csi::NodeGetInfoResponse) -> csi::NodeGetInfoResponse {
+        let Some(cluster) = &self.cluster else { return last.clone() };
+        let fresh = match tokio::time::timeout(REFRESH_TIMEOUT, cluster.node()).await {
+            Ok(Ok(node)) => self.describe(Some(&node)).map_err(|it| it.message().to_owned()),
+            Ok(Err(error)) => Err(error.to_string()),
+            Err(_) => Err("the API server did not answer in time".to_owned()),
+        };
+        fresh.unwrap_or_else(|reason| {
+            tracing::warn!("keeping the last description of the node: {reason}");
+            last.clone()
+        })
     }
 
     fn describe(&self, node: Option<&Node>) -> Result<csi::NodeGetInfoResponse, Status> {
@@ -63,8 +131,9 @@ impl NodeInfoSource {
                  cloud controller to set it, or give the instance id with --node-id"
             ))
         })?;
-        let label = node.and_then(|node| node.metadata.labels.get(ZONE_LABEL));
-        let zone = self.zone.as_ref().or(label).map(String::as_str).or(zone_in_id);
+        let no_labels = HashMap::new();
+        let labels = node.map_or(&no_labels, |node| &node.metadata.labels);
+        let zone = self.zone.as_ref().or(labels.get(ZONE_LABEL)).map(String::as_str).or(zone_in_id);
 
         let mut segments = HashMap::from([("kubernetes.io/os".to_owned(), "linux".to_owned())]);
         match zone.filter(|zone| !zone.is_empty()) {
@@ -76,11 +145,14 @@ impl NodeInfoSource {
                     "the Node has no label {ZONE_LABEL}; add it, or give --zone"
                 )));
             }
-            None => tracing::warn!("the zone is unknown; give --zone, or set CSI_NODE_NAME"),
+            None => {}
         }
+        // The controller needs all four to name the Outpost.
+        let outpost = OUTPOST_LABELS.map(|key| Some((key.to_owned(), labels.get(key)?.clone())));
+        segments.extend(outpost.into_iter().collect::<Option<Vec<_>>>().unwrap_or_default());
         Ok(csi::NodeGetInfoResponse {
             node_id: node_id.to_owned(),
-            max_volumes_per_node: self.volume_limit.into(),
+            max_volumes_per_node: self.attach_limit.count(labels),
             accessible_topology: Some(csi::Topology { segments }),
         })
     }
@@ -89,21 +161,12 @@ impl NodeInfoSource {
 /// The zone, which may be empty, and the instance in `aws:///us-east-1a/i-0123`.
 fn parse_provider_id(provider_id: &str) -> Option<(&str, &str)> {
     let mut parts = provider_id.strip_prefix("aws://")?.rsplit('/');
-    let instance = parts.next().filter(|id| id.starts_with("i-"))?;
-    Some((parts.next().unwrap_or(""), instance))
-}
-
-fn volume_limit(limit: Option<i32>, reserved: Option<i32>) -> Result<u32, &'static str> {
-    let set = |count: Option<i32>| u32::try_from(count?).ok();
-    match (set(limit), set(reserved)) {
-        (Some(_), Some(_)) => Err("--volume-attach-limit is the final count, so nothing is \
-                                   reserved from it; leave out --reserved-volume-attachments"),
-        (Some(limit), None) => Ok(limit),
-        // Not zero, which would mean no limit.
-        (None, reserved) => {
-            Ok(NITRO_ATTACHMENTS.saturating_sub(reserved.unwrap_or(ROOT_DISK)).max(1))
-        }
+    let instance = parts.next()?;
+    // The controller knows a HyperPod node by this whole name. Its path has no zone name.
+    if instance.starts_with("hyperpod-") && instance.contains("-i-") {
+        return Some(("", instance));
     }
+    instance.starts_with("i-").then(|| (parts.next().unwrap_or(""), instance))
 }
 
 #[cfg(test)]
@@ -111,26 +174,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_volume_limit_is_given_or_is_what_the_reserve_leaves() {
-        let cases = [
-            (None, None, Some(26)),
-            (Some(-1), Some(-1), Some(26)),
-            (Some(-1), Some(5), Some(22)),
-            (None, Some(99), Some(1)),
-            (Some(127), None, Some(127)),
-            (Some(0), Some(-1), Some(0)),
-            (Some(20), Some(2), None),
-        ];
-        for (limit, reserved, count) in cases {
-            assert_eq!(volume_limit(limit, reserved).ok(), count, "{limit:?} {reserved:?}");
-        }
-    }
-
-    #[test]
-    fn only_an_ec2_instances_provider_id_is_read() {
+    fn only_an_ec2_or_hyperpod_instances_provider_id_is_read() {
         let cases = [
             ("aws:///us-east-1a/i-01", Some(("us-east-1a", "i-01"))),
             ("aws:////i-01", Some(("", "i-01"))),
+            ("aws:///use1-az2/sagemaker/cluster/hyperpod-a1-i-01", Some(("", "hyperpod-a1-i-01"))),
+            ("aws:///us-east-1a/hyperpod-a1", None),
             ("aws:///us-east-1a/abc/fargate-ip-10-0-0-1", None),
             ("gce://project/zone/i-01", None),
             ("", None),

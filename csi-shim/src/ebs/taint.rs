@@ -1,9 +1,11 @@
 //! Removes the taint that keeps pods off a new node until its volumes can be mounted.
 
+use std::env;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+use super::attach_limit::AttachLimit;
 use super::cluster::{self, Cluster};
 use crate::agent::Agent;
 use crate::settings::Backend;
@@ -18,11 +20,15 @@ const MAX_POLL_INTERVAL_WHILE_TAINTED: Duration = Duration::from_secs(4);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(30);
 const AGENT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// `volume_limit` is what NodeGetInfo reports, where zero is no limit.
-pub async fn remove_startup_taint(cluster: Cluster, agent: Agent, volume_limit: u32) {
+pub async fn remove_startup_taint(cluster: Cluster, agent: Agent, limit: AttachLimit) {
+    // As in the EBS plugin, any value turns it off, even `false`.
+    if env::var_os("DISABLE_TAINT_WATCHER").is_some_and(|value| !value.is_empty()) {
+        tracing::info!("DISABLE_TAINT_WATCHER is set, so the taint {TAINT} is left alone");
+        return;
+    }
     let (started, mut interval, mut last_warning) = (Instant::now(), INITIAL_POLL_INTERVAL, None);
     loop {
-        let (max_interval, warning) = match try_remove_taint(&cluster, &agent, volume_limit).await {
+        let (max_interval, warning) = match try_remove_taint(&cluster, &agent, limit).await {
             Ok(None) if started.elapsed() > WATCH_DURATION => return,
             Ok(None) => (MAX_POLL_INTERVAL, None),
             Ok(Some(why)) => {
@@ -45,7 +51,7 @@ pub async fn remove_startup_taint(cluster: Cluster, agent: Agent, volume_limit: 
 async fn try_remove_taint(
     cluster: &Cluster,
     agent: &Agent,
-    volume_limit: u32,
+    limit: AttachLimit,
 ) -> Result<Option<String>, cluster::Error> {
     let taints = cluster.node().await?.spec.taints;
     let kept: Vec<&Value> = taints.iter().filter(|taint| taint["key"] != TAINT).collect();
@@ -53,7 +59,7 @@ async fn try_remove_taint(
         return Ok(None);
     }
     // Until the count is there, the scheduler takes the node to have room for any number.
-    let limited = volume_limit > 0;
+    let limited = !limit.is_unlimited();
     let entry = cluster.registration().await?;
     if !entry.is_some_and(|entry| !limited || entry["allocatable"]["count"].is_number()) {
         return Ok(Some("kubelet has not registered the driver yet".to_owned()));

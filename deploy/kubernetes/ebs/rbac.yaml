@@ -3,7 +3,8 @@ kind: ClusterRole
 metadata:
   name: blockagent-ebs
 rules:
-  # The instance id and the zone. Patch only removes the start-up taint; without one, leave it out.
+  # The instance id, the zone and the attach limit. Patch only removes the start-up taint; without
+  # one, leave it out.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, patch]

@@ -3,16 +3,20 @@
 use std::collections::HashMap;
 
 use blockagent_tests::csi::node_client::NodeClient;
+use blockagent_tests::process::Daemon;
 use blockagent_tests::*;
 use serde_json::{Value, json};
 
 use super::api_server::ApiServer;
+use super::relay::{HTTP, http_address};
 use super::{Pod, wait_for_log};
 
 const NODE: &str = "/api/v1/nodes/n1";
 const CSI_NODE: &str = "/apis/storage.k8s.io/v1/csinodes/n1";
 const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
 const DRIVER: &str = "ebs.csi.aws.com";
+const TAINT: &str = "ebs.csi.aws.com/agent-not-ready";
+const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 const IN_CLUSTER: &str = "--kubeconfig=kubeconfig --node-name=n1";
 
 fn cluster(pod: &Pod, taints: &[&str]) -> ApiServer {
@@ -26,6 +30,20 @@ fn cluster(pod: &Pod, taints: &[&str]) -> ApiServer {
 
 fn taint(key: &str) -> Value {
     json!({"key": key, "effect": "NoExecute", "timeAdded": "2026-01-02T03:04:05Z"})
+}
+
+fn label(api: &ApiServer, key: &str, value: &str) {
+    api.state().objects.get_mut(NODE).unwrap()["metadata"]["labels"][key] = value.into();
+}
+
+/// A shim whose only requests are NodeGetInfo's.
+fn start_without_taint_watcher(pod: &Pod, flags: &str) -> Daemon {
+    let mut command = pod.command(&format!("node {IN_CLUSTER} {flags}"));
+    pod.start_command(command.env("DISABLE_TAINT_WATCHER", "true"))
+}
+
+fn limit(pod: &Pod) -> i64 {
+    info(pod).unwrap().max_volumes_per_node
 }
 
 fn info(pod: &Pod) -> Result<csi::NodeGetInfoResponse, Status> {
@@ -49,14 +67,125 @@ fn described(id: &str, zone: Option<&str>, limit: i64) -> csi::NodeGetInfoRespon
 fn with_the_ebs_charts_arguments_the_node_is_described_from_its_object() {
     let node = Node::builder().stopped();
     let pod = Pod::new(&node);
-    let _api = cluster(&pod, &[]);
-    let mut command = pod.command(
-        "node --kubeconfig=kubeconfig --reserved-volume-attachments=3 --legacy-xfs=true --v=2 \
-         --csi-mount-point-prefix=/x/ --metadata-sources=imds,kubernetes --logging-format=text",
-    );
-    let shim = pod.start_command(command.env("CSI_NODE_NAME", "n1"));
-    assert_eq!(info(&pod).unwrap(), described("i-0abc", Some("eu-west-1b"), 24));
-    assert_mentions(&shim.log(), &["no effect", "--metadata-sources"]);
+    let api = cluster(&pod, &[]);
+    label(&api, INSTANCE_TYPE, "m7i.16xlarge");
+    // Every value of the chart is set. It has one of these two flags at most.
+    for (flag, limit) in [("--reserved-volume-attachments=3", 45), ("--volume-attach-limit=9", 9)] {
+        let mut command = pod.command(&format!(
+            "node {flag} {HTTP} --metadata-sources=imds,kubernetes --legacy-xfs=true \
+             --csi-mount-point-prefix=/var/lib/kubelet/plugins/kubernetes.io/csi/ebs.csi.aws.com/ \
+             --logging-format=json --v=7 --enable-otel-tracing=true --kubeconfig=kubeconfig"
+        ));
+        let proxy = "http://user:secret@127.0.0.1:1";
+        command.envs([
+            ("CSI_ENDPOINT", "unix:/csi/csi.sock"),
+            ("CSI_NODE_NAME", "n1"),
+            ("HTTP_PROXY", proxy),
+            ("HTTPS_PROXY", proxy),
+            ("NO_PROXY", "127.0.0.1"),
+            ("OTEL_SERVICE_NAME", "ebs-csi-node"),
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1"),
+            ("AWS_USE_FIPS_ENDPOINT", "true"),
+            ("GODEBUG", "fips140=on"),
+            ("DISABLE_TAINT_WATCHER", "true"),
+        ]);
+        let shim = pod.start_command(&mut command);
+        assert_eq!(info(&pod).unwrap(), described("i-0abc", Some("eu-west-1b"), limit));
+
+        let log = shim.log();
+        let message = |line| serde_json::from_str::<Value>(line).unwrap()["message"].to_string();
+        let messages: String = log.lines().map(message).collect();
+        assert_mentions(&messages, &["no effect", "--metadata-sources", "HTTPS_PROXY", "FIPS 140"]);
+        assert!(!log.contains("secret") && !log.contains("--logging-format"), "{log}");
+    }
+}
+
+#[test]
+fn metrics_that_were_to_have_tls_are_not_served_but_volumes_are() {
+    let node = Node::start();
+    let shim = node.shim(&format!("node {HTTP} --metrics-cert-file=/c --metrics-key-file=/k"));
+    let address = http_address(&shim.process);
+    let (status, body) = http_get(address, "/metrics");
+    assert_eq!(status, 503, "{body}");
+    for text in [body, shim.process.log()] {
+        assert_mentions(&text, &["/metrics is off", "--metrics-cert-file"]);
+    }
+    assert_eq!(http_get(address, "/healthz").0, 200);
+    assert!(shim.is_ready());
+}
+
+#[test]
+fn repeated_calls_read_the_node_once() {
+    let node = Node::builder().stopped();
+    let pod = Pod::new(&node);
+    let api = cluster(&pod, &[]);
+    label(&api, INSTANCE_TYPE, "d3.8xlarge");
+    let _shim = start_without_taint_watcher(&pod, "--node-cache-seconds=3600");
+    assert_eq!([(); 5].map(|()| limit(&pod)), [2; 5]);
+    assert_eq!(api.state().requests, [format!("GET {NODE}")]);
+}
+
+#[test]
+fn the_limit_follows_the_nodes_labels_and_outlasts_the_api_server() {
+    let node = Node::builder().stopped();
+    let pod = Pod::new(&node);
+    let api = cluster(&pod, &[]);
+    label(&api, INSTANCE_TYPE, "m5d.4xlarge");
+    let shim = start_without_taint_watcher(&pod, "--node-cache-seconds=1");
+    assert_eq!(limit(&pod), 24);
+    label(&api, "ebs.csi.aws.com/enis-count", "3");
+    label(&api, "ebs.csi.aws.com/non-csi-ebs-volumes-count", "1");
+    wait_until("the new limit", || limit(&pod) == 21);
+
+    let assert_last_answer_until = |warning: &str| {
+        wait_until(warning, || {
+            assert_eq!(info(&pod).unwrap(), described("i-0abc", Some("eu-west-1b"), 21));
+            shim.log().contains(warning)
+        });
+    };
+    api.state().failing = Some(503);
+    assert_last_answer_until("the API server answered 503");
+    api.state().failing = None;
+    // The server answers nothing while its state is locked.
+    let hang = api.state();
+    assert_last_answer_until("did not answer in time");
+    drop(hang);
+    label(&api, "ebs.csi.aws.com/enis-count", "1");
+    wait_until("the limit after the outage", || limit(&pod) == 23);
+}
+
+#[test]
+fn with_the_id_and_zone_in_flags_the_node_is_needed_only_to_correct_the_limit() {
+    let node = Node::builder().stopped();
+    let pod = Pod::new(&node);
+    let api = cluster(&pod, &[]);
+    label(&api, INSTANCE_TYPE, "m7i.large");
+    api.state().failing = Some(403);
+    let shim = start_without_taint_watcher(&pod, "--node-id=i-1 --zone=z1 --node-cache-seconds=0");
+    assert_eq!(info(&pod).unwrap(), described("i-1", Some("z1"), 26));
+    assert_mentions(&shim.log(), &["the attach limit is a guess", "get nodes"]);
+    api.state().failing = None;
+    assert_eq!(info(&pod).unwrap(), described("i-1", Some("z1"), 31));
+}
+
+#[test]
+fn a_node_with_all_of_an_outposts_labels_has_them_in_its_topology() {
+    let node = Node::builder().stopped();
+    let pod = Pod::new(&node);
+    let api = cluster(&pod, &[]);
+    let _shim = start_without_taint_watcher(&pod, "--node-cache-seconds=0");
+    let mut expected = described("i-0abc", Some("eu-west-1b"), 26);
+    let mut outpost = HashMap::new();
+    for (part, value) in
+        [("partition", "aws"), ("region", "eu-west-1"), ("account-id", "1"), ("outpost-id", "op-1")]
+    {
+        assert_eq!(info(&pod).unwrap(), expected);
+        let key = format!("topology.ebs.csi.aws.com/{part}");
+        label(&api, &key, value);
+        outpost.insert(key, value.to_owned());
+    }
+    expected.accessible_topology.as_mut().unwrap().segments.extend(outpost);
+    assert_eq!(info(&pod).unwrap(), expected);
 }
 
 #[test]
@@ -99,7 +228,7 @@ fn a_node_that_cannot_be_described_says_why_and_is_described_once_it_can_be() {
 fn the_startup_taint_goes_once_the_node_is_ready_and_no_other_taint_does() {
     let node = Node::builder().stopped();
     let pod = Pod::new(&node);
-    let api = cluster(&pod, &["before", "ebs.csi.aws.com/agent-not-ready"]);
+    let api = cluster(&pod, &["before", TAINT]);
     let other = json!({"name": "other", "allocatable": {"count": 1}});
     api.put(CSI_NODE, json!({"spec": {"drivers": [other, {"name": DRIVER}]}}));
     let shim = pod.start(&format!("node {IN_CLUSTER}"));
@@ -116,6 +245,23 @@ fn the_startup_taint_goes_once_the_node_is_ready_and_no_other_taint_does() {
     assert_eq!(api.count("PATCH"), 2);
     let taints = api.state().objects[NODE]["spec"]["taints"].clone();
     assert_eq!(taints, json!([taint("before"), taint("meanwhile")]));
+}
+
+#[test]
+fn the_startup_taint_stays_if_the_watcher_is_disabled() {
+    let node = Node::start();
+    let pod = Pod::new(&node);
+    let api = cluster(&pod, &[TAINT]);
+    api.put(CSI_NODE, json!({"spec": {"drivers": [{"name": DRIVER}]}}));
+    let disabled = start_without_taint_watcher(&pod, "--volume-attach-limit=0");
+    wait_for_log(&disabled, "is left alone");
+    drop(disabled);
+    assert_eq!(api.count(""), 0);
+
+    // An empty value does not disable it. With no limit, the CSINode has no count to wait for.
+    let mut command = pod.command(&format!("node {IN_CLUSTER} --volume-attach-limit=0"));
+    let shim = pod.start_command(command.env("DISABLE_TAINT_WATCHER", ""));
+    wait_for_log(&shim, "removed the taint");
 }
 
 fn attach(api: &ApiServer, name: &str, node: &str, attacher: &str) -> String {
