@@ -2,11 +2,11 @@
 
 mod block;
 mod disk;
-pub mod ebs;
 mod inventory;
 pub mod loops;
 mod node;
 mod nvme;
+pub mod nvme_stats;
 mod stats;
 mod watcher;
 

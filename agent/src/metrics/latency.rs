@@ -17,7 +17,7 @@ pub fn describe(writer: &mut TextWriter, tracer: &Tracer, id: &VolumeId) {
             "How long each request took, from entering the device's queue to its completion.",
             &labels,
             stats.buckets(),
-            stats.nanoseconds as f64 / 1e9,
+            Some(stats.nanoseconds as f64 / 1e9),
         );
         let errors = stats.errors as f64;
         writer.counter(

@@ -3,7 +3,9 @@
 
 mod ebs;
 pub mod http;
+mod instance_store;
 mod latency;
+mod nvme;
 mod text;
 mod volumes;
 
@@ -17,11 +19,11 @@ use prometheus::{
 use tokio::time::timeout;
 use tonic::Code;
 
-use self::ebs::EbsCollector;
+use self::nvme::{Collector, Scrape};
 use self::text::TextWriter;
 use crate::device::DeviceNode;
-use crate::device::ebs::Statistics;
-use crate::id::{Kind, VolumeId};
+use crate::device::nvme_stats::Statistics;
+use crate::id::Kind;
 use crate::ops::Runner;
 use crate::volume::Report;
 
@@ -32,7 +34,9 @@ const POOL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Metrics {
     runner: Arc<Runner>,
-    ebs: EbsCollector,
+    instance_id: String,
+    ebs: Collector,
+    instance_store: Collector,
     registry: Registry,
     durations: HistogramVec,
     results: IntCounterVec,
@@ -51,7 +55,9 @@ impl Metrics {
         let refusals = "Stages refused because of what the device holds.";
         let metrics = Self {
             runner,
-            ebs: EbsCollector::new(),
+            instance_id: nvme::instance_id(),
+            ebs: Collector::new("EBS", Statistics::read_ebs),
+            instance_store: Collector::new("instance store", Statistics::read_instance_store),
             registry: Registry::new(),
             durations: HistogramVec::new(durations, &["operation"])?,
             results: IntCounterVec::new(results, &["operation", "result"])?,
@@ -84,14 +90,21 @@ impl Metrics {
         let version = [("version", env!("CARGO_PKG_VERSION"))];
         writer.gauge("blockagent_build_info", "The agent's version.", &version, 1.0);
         latency::describe_tracer(&mut writer, &volumes.registry.tracer);
-        // First, so that the devices answer while the rest is gathered.
-        let reads = (kind != Some(Kind::Pool)).then(|| self.start_ebs_reads());
         let describe = |report: Report| {
             volumes::describe(&mut writer, &report);
             latency::describe(&mut writer, &volumes.registry.tracer, &report.id);
         };
-        self.runner.each_report(volumes.ids(kind), describe).await;
-        self.ebs.describe(&mut writer, reads.unwrap_or_default()).await;
+        let (ebs, instance_store, ()) = tokio::join!(
+            self.scrape_ebs(kind),
+            self.scrape_instance_store(),
+            self.runner.each_report(volumes.ids(kind), describe),
+        );
+        if let Some(scrape) = ebs {
+            ebs::describe(&mut writer, &self.instance_id, &scrape);
+        }
+        if let Some(scrape) = instance_store {
+            instance_store::describe(&mut writer, &self.instance_id, &scrape);
+        }
         if kind != Some(Kind::Disk) {
             let space = timeout(POOL_TIMEOUT, volumes.backings.read_pool(|pool| pool.space()));
             volumes::describe_pool(&mut writer, space.await.ok().and_then(Result::ok).as_ref());
@@ -104,12 +117,24 @@ impl Metrics {
         page
     }
 
-    fn start_ebs_reads(&self) -> Vec<(VolumeId, ebs::StatisticsRead)> {
+    async fn scrape_ebs(&self, kind: Option<Kind>) -> Option<Scrape> {
+        if kind == Some(Kind::Pool) {
+            return None;
+        }
         let disks =
             self.runner.volumes.registry.all().into_iter().filter(|it| it.id.kind() == Kind::Disk);
         let ebs =
             disks.filter(|it| DeviceNode::numbered(it.disk).is_some_and(|disk| disk.is_ebs()));
-        self.ebs.start_reads(ebs.map(|it| (it.id, it.device)), Statistics::read)
+        Some(self.ebs.scrape(ebs.map(|it| (it.id, it.device)).collect()).await)
+    }
+
+    /// Of every such disk, staged or not, and for any kind of volume: they often lie beneath the pool.
+    async fn scrape_instance_store(&self) -> Option<Scrape> {
+        let disks = self.runner.volumes.backings.disks.inventory.instance_store_disks();
+        if disks.is_empty() {
+            return None;
+        }
+        Some(self.instance_store.scrape(disks).await)
     }
 }
 

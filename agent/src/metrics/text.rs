@@ -24,19 +24,20 @@ impl TextWriter {
         sample(self.family(name, help, "counter"), [name, ""], [&pairs(labels), ""], value);
     }
 
-    /// `buckets` are upper bounds, ascending, each with its own count.
+    /// `buckets` are upper bounds, ascending, each with its own count. An unknown `sum` is left out.
     pub fn histogram(
         &mut self,
         name: &'static str,
         help: &str,
         labels: Labels<'_>,
         buckets: impl Iterator<Item = (f64, u64)>,
-        sum: f64,
+        sum: Option<f64>,
     ) {
-        let (labels, mut bounds, mut total) = (pairs(labels), std::mem::take(&mut self.bounds), 0);
+        let (labels, mut bounds, mut total) =
+            (pairs(labels), std::mem::take(&mut self.bounds), 0u64);
         let text = self.family(name, help, "histogram");
         for (index, (bound, count)) in buckets.enumerate() {
-            total += count;
+            total = total.saturating_add(count);
             if bounds.get(index).is_none_or(|(known, _)| *known != bound) {
                 bounds.truncate(index);
                 bounds.push((bound, format!("le=\"{bound}\"")));
@@ -46,7 +47,9 @@ impl TextWriter {
             }
         }
         sample(text, [name, "_bucket"], [&labels, "le=\"+Inf\""], total);
-        sample(text, [name, "_sum"], [&labels, ""], sum);
+        if let Some(sum) = sum {
+            sample(text, [name, "_sum"], [&labels, ""], sum);
+        }
         sample(text, [name, "_count"], [&labels, ""], total);
         self.bounds = bounds;
     }
@@ -114,7 +117,7 @@ mod tests {
                 let histogram = Histogram::with_opts(options.const_label("id", &label))?;
                 bounds.iter().chain([&9.0]).for_each(|bound| histogram.observe(*bound));
                 let buckets = bounds.into_iter().chain([f64::INFINITY]).map(|bound| (bound, 1));
-                writer.histogram(name, "Help.", &[("id", &label)], buckets, histogram.get_sample_sum());
+                writer.histogram(name, "Help.", &[("id", &label)], buckets, Some(histogram.get_sample_sum()));
                 registry.register(Box::new(histogram))?;
             }
 

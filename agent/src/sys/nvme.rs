@@ -23,7 +23,9 @@ struct Command {
     _metadata_len: u32,
     data_len: u32,
     dword10: u32,
-    _more_dwords: [u32; 5],
+    _dword11: u32,
+    dword12: u32,
+    _more_dwords: [u32; 3],
     _timeout_ms: u32,
     _result: u32,
 }
@@ -31,26 +33,31 @@ struct Command {
 const _: () = assert!(size_of::<Command>() == 72);
 
 pub fn identify_controller(device: &File) -> io::Result<Buffer> {
-    read_page(device, 0x06, 0, 1, PAGE_BYTES)
+    read_page(device, Command { opcode: 0x06, dword10: 1, ..Command::default() }, PAGE_BYTES)
 }
 
 /// The command is the one that AWS's tools send. It asks for a word more than a page.
 pub fn ebs_statistics(device: &File) -> io::Result<Buffer> {
-    read_page(device, 0x02, 1, 0x0400_00D0, PAGE_BYTES + 4)
+    read_statistics(device, 1, 0, PAGE_BYTES + 4)
 }
 
-fn read_page(
-    device: &File,
-    opcode: u8,
-    namespace: u32,
-    dword10: u32,
-    len: usize,
-) -> io::Result<Buffer> {
+/// One page of the two that instance store's statistics take.
+pub fn instance_store_statistics(device: &File, namespace: u32, page: u32) -> io::Result<Buffer> {
+    read_statistics(device, namespace, page * PAGE_BYTES as u32, PAGE_BYTES)
+}
+
+/// Get Log Page, for Amazon's log 0xD0. The command counts 4-byte words, from zero.
+fn read_statistics(device: &File, namespace: u32, offset: u32, len: usize) -> io::Result<Buffer> {
+    let dword10 = (len as u32 / 4 - 1) << 16 | 0xD0;
+    let command =
+        Command { opcode: 0x02, namespace, dword10, dword12: offset, ..Command::default() };
+    read_page(device, command, len)
+}
+
+fn read_page(device: &File, mut command: Command, len: usize) -> io::Result<Buffer> {
     let mut page = Buffer::new(len);
-    let address = page.as_mut_ptr().expose_provenance() as u64;
-    let data_len = len as u32;
-    let mut command =
-        Command { opcode, namespace, address, data_len, dword10, ..Command::default() };
+    command.address = page.as_mut_ptr().expose_provenance() as u64;
+    command.data_len = len as u32;
     // SAFETY: the ioctl updates one command, and writes at most `data_len` bytes at `address`.
     match unsafe { ioctl(device.as_fd(), NVME_IOCTL_ADMIN_CMD, &raw mut command) }? {
         0 => Ok(page),

@@ -96,3 +96,24 @@ fn noise_is_formatted_on_ebs_and_refused_on_instance_store() {
     guest.detach(&ebs);
     guest.detach(&store);
 }
+
+#[test]
+fn an_instance_store_disk_is_asked_for_its_statistics_though_it_is_not_staged() {
+    let guest = guest::shared();
+    let mut store = guest.ebs(16 * MIB);
+    (store.model, store.serial) = ("Amazon EC2 NVMe Instance Storage".into(), "AWS2E".into());
+    guest.attach(&store);
+    wait_for("the disk", || listed(&guest, "nvme-AWS2E"));
+
+    // The look-alike has no statistics page, so each scrape counts it as an error.
+    let errors =
+        || guest.metrics().value("aws_ec2_instance_store_csi_nvme_collector_errors_total", &[]);
+    let before = errors().unwrap();
+    assert_eq!(errors(), Some(before + 1.0));
+    guest.wait_until(
+        "journalctl -u blockagent -o cat VOLUME_ID=nvme-AWS2E |
+         grep 'instance store statistics: the controller answered'",
+    );
+    guest.detach(&store);
+    wait_for("its series to end", || errors().is_none().then_some(()));
+}

@@ -140,7 +140,9 @@ fn a_disk_delayed_by_100_ms_has_its_median_in_that_bucket_and_its_faults_show() 
     assert_eq!(rise(&failed, ERRORS, &[]), 1.0);
 
     // The look-alike has no statistics page. It was asked at every scrape.
-    assert!(!failed.0.contains("aws_ebs_csi_"), "{}", failed.0);
+    let is_of_a_volume = |line: &str| line.starts_with("aws_") && line.contains("volume_id=");
+    assert!(!failed.0.lines().any(is_of_a_volume), "{}", failed.0);
+    assert!(failed.value("aws_ebs_csi_nvme_collector_errors_total", &[]) >= Some(3.0));
     let log = guest.run(format!("journalctl -u blockagent -o cat VOLUME_ID={}", ebs.id));
     assert_eq!(log.matches("EBS statistics: the controller answered").count(), 1, "{log}");
 

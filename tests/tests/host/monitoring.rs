@@ -27,7 +27,7 @@ fn program(name: &str) -> Command {
     if installed { command(name) } else { command(built_program(name)) }
 }
 
-/// Gives the node a series of every metric but those of EBS. Returns a volume that a pod uses.
+/// Gives the node a series of every metric but those of AWS's disks. Returns a volume that a pod uses.
 fn populate(node: &Node) -> Volume {
     let damaged = node.local().create("damaged", 32 * MIB, Access::Block).unwrap();
     fs::remove_file(node.image(&damaged.id)).unwrap();
@@ -179,9 +179,28 @@ fn promtool_accepts_a_scrape_in_which_the_owners_names_stay_text() {
     Output::of(promtool.args(["check", "metrics"]).stdin(File::open(scrape).unwrap())).success();
 }
 
+#[test]
+fn the_ebs_collector_counts_its_scrapes_in_the_drivers_buckets_and_the_local_shim_omits_it() {
+    let node = Node::start();
+    let local = node.shim(&format!("--backend local {HTTP}"));
+    for scrapes in [1.0, 2.0] {
+        let of_pool = Metrics::scrape(http_address(&local.process)).0;
+        assert!(of_pool.contains("blockagent_pool_up 1") && !of_pool.contains("aws_ebs_csi_"));
+
+        let metrics = node.metrics();
+        let value = |name| metrics.value(&format!("aws_ebs_csi_nvme_collector_{name}"), &[]);
+        let counts = ["scrapes_total", "errors_total", "duration_seconds_count"].map(value);
+        assert_eq!(counts, [scrapes, 0.0, scrapes].map(Some));
+        let buckets = metrics.lines("aws_ebs_csi_nvme_collector_duration_seconds_bucket", &[]);
+        let bounds: Vec<_> = buckets.iter().map(|it| it.split('"').nth(3).unwrap()).collect();
+        let expected = "0.001 0.0025 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 +Inf";
+        assert_eq!(bounds.join(" "), expected);
+    }
+}
+
 /// The words in `text` that look like our metrics, and follow one of `after`.
 fn names(text: &str, after: &[&str]) -> BTreeSet<String> {
-    let is_ours = |name: &&str| name.starts_with("blockagent_") || name.starts_with("aws_ebs_csi_");
+    let is_ours = |name: &&str| name.starts_with("blockagent_") || name.starts_with("aws_");
     let rests = after.iter().flat_map(|after| text.split(after).skip(1));
     let words = rests.filter_map(|it| it.split(|c: char| !c.is_alphanumeric() && c != '_').next());
     words.filter(is_ours).map(str::to_owned).collect()
@@ -192,7 +211,7 @@ fn the_manual_lists_exactly_the_metrics_that_there_are() {
     let node = Node::start();
     populate(&node);
     let mut real = names(&node.metrics().0, &["# TYPE "]);
-    // Those of EBS cannot be scraped here. And a new metric may need more than this node has.
+    // Those of AWS's disks cannot be scraped here. And a new metric may need more than this node has.
     for file in fs::read_dir(project("agent/src/metrics")).unwrap() {
         let path = file.unwrap().path();
         if !path.to_str().unwrap().ends_with("_tests.rs") {
