@@ -18,10 +18,8 @@ pub fn parse(text: &str) -> Result<u64, Error> {
     let malformed = || Error::Malformed(text.to_owned());
     let too_large = || Error::TooLarge(text.to_owned());
 
-    let trimmed = text.trim();
-    let unit_at = trimmed.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(trimmed.len());
-    let (number, unit) = trimmed.split_at(unit_at);
-    let unit = unit_bytes(&unit.trim_start().to_ascii_uppercase()).ok_or_else(malformed)?;
+    let (number, unit) = split(text);
+    let unit = unit_bytes(&unit).ok_or_else(malformed)?;
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits = format!("{whole}{fraction}");
     if digits.is_empty() || fraction.contains('.') || (unit == 1 && !fraction.is_empty()) {
@@ -31,6 +29,32 @@ pub fn parse(text: &str) -> Result<u64, Error> {
     let scaled = digits.parse::<u128>().ok().and_then(|n| n.checked_mul(unit));
     let bytes = scaled.ok_or_else(too_large)?.div_ceil(scale);
     i64::try_from(bytes).map(i64::unsigned_abs).map_err(|_| too_large())
+}
+
+/// Says how `parse` reads a size that is often a mistake: one with no unit, or with a decimal one.
+pub fn hint(text: &str) -> Option<String> {
+    let bytes = parse(text).ok().filter(|&bytes| bytes > 0)?;
+    let ((number, unit), text, size) = (split(text), text.trim(), Size(bytes));
+    let plural = if bytes == 1 { "" } else { "s" };
+    let bare = format!("{text} has no unit, so it is read as {bytes} byte{plural}");
+    match unit.as_bytes() {
+        [] if bytes < 1024 => Some(format!("{bare}. Write {bytes}G for GiB")),
+        [] => Some(format!("{bare} ({size}). Add a unit, such as B, M or G")),
+        &[prefix, b'B'] => Some(format!(
+            "the unit of {text} is a power of 1000, so it is read as {bytes} bytes ({size}). \
+             Write {number}{} for a power of 1024",
+            char::from(prefix)
+        )),
+        _ => None,
+    }
+}
+
+/// The number, and the unit in capitals.
+fn split(text: &str) -> (&str, String) {
+    let text = text.trim();
+    let unit_at = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, unit) = text.split_at(unit_at);
+    (number, unit.trim_start().to_ascii_uppercase())
 }
 
 fn unit_bytes(unit: &str) -> Option<u128> {
@@ -60,6 +84,19 @@ impl fmt::Display for Size {
         let decimals = usize::from(!self.0.is_multiple_of(unit));
         let value = self.0 as f64 / unit as f64;
         f.pad(&format!("{value:.decimals$} {}iB", &PREFIXES[power - 1..power]))
+    }
+}
+
+/// Shows a number of bytes with no rounding, as `1 GiB`, `1536 MiB` or `5000000 B`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExactSize(pub u64);
+
+impl fmt::Display for ExactSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.max(1).trailing_zeros() as usize / 10 {
+            0 => write!(f, "{} B", self.0),
+            power => write!(f, "{} {}iB", self.0 >> (10 * power), &PREFIXES[power - 1..power]),
+        }
     }
 }
 
@@ -101,6 +138,21 @@ mod tests {
         }
     }
 
+    #[test]
+    fn only_a_size_with_no_unit_or_a_decimal_one_gets_a_hint() {
+        let cases = [
+            ("20", "read as 20 bytes. Write 20G for GiB"),
+            (" 4096\n", "4096 has no unit, so it is read as 4096 bytes (4 KiB)"),
+            ("1.5 gb", "read as 1500000000 bytes (1.4 GiB). Write 1.5G for"),
+        ];
+        for (text, words) in cases {
+            assert!(hint(text).unwrap().contains(words), "{:?}", hint(text));
+        }
+        for text in ["0", "20B", "20G", "20Gi", "20GiB", "5%", ""] {
+            assert_eq!(hint(text), None, "{text}");
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
             rng_seed: RngSeed::Fixed(1),
@@ -113,6 +165,13 @@ mod tests {
             let bytes = bits >> shift;
             let read = parse(&Size(bytes).to_string()).unwrap();
             prop_assert!(read.abs_diff(bytes) <= bytes / 20, "{bytes} came back as {read}");
+        }
+
+        #[test]
+        fn an_exact_size_is_read_back_the_same_and_needs_no_hint(bits: u32, shift in 0..32) {
+            let bytes = u64::from(bits) << shift;
+            let text = ExactSize(bytes).to_string();
+            prop_assert_eq!((parse(&text), hint(&text)), (Ok(bytes), None));
         }
 
         #[test]

@@ -1,5 +1,8 @@
 //! The config file. Each value is checked as it is read, so that an error names its line.
 
+mod effective;
+mod hints;
+
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::{Component, Path, PathBuf};
@@ -10,7 +13,7 @@ use anyhow::{Context, anyhow};
 use blockagent_proto::{DEFAULT_SOCKET, size};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error as _, IgnoredAny, MapAccess, SeqAccess, Unexpected, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::backing::Reserve;
 use crate::filesystem;
@@ -18,7 +21,16 @@ use crate::mount::MountOptions;
 
 pub const DEFAULT_FILE: &str = "/etc/blockagent/config.toml";
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Default)]
+pub struct Loaded {
+    pub config: Config,
+    /// `None` if there is no file, and every setting is the default.
+    pub file: Option<PathBuf>,
+    /// How the values that may be mistakes were read.
+    pub hints: Vec<String>,
+}
+
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     #[serde(deserialize_with = "socket")]
@@ -38,7 +50,7 @@ pub struct Config {
     pub metrics: Metrics,
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Devices {
     #[serde(deserialize_with = "path")]
@@ -46,12 +58,12 @@ pub struct Devices {
     pub allow: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
     #[serde(deserialize_with = "path")]
     pub dir: PathBuf,
-    #[serde(deserialize_with = "reserve")]
+    #[serde(deserialize_with = "reserve", serialize_with = "effective::reserve")]
     pub reserve: Reserve,
     #[serde(deserialize_with = "overcommit")]
     pub overcommit: f64,
@@ -59,34 +71,41 @@ pub struct Pool {
     pub freeze_seconds: f64,
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Trim {
     /// `None` if the agent never trims by itself.
-    #[serde(deserialize_with = "interval")]
+    #[serde(deserialize_with = "interval", serialize_with = "effective::interval")]
     pub interval: Option<Duration>,
 }
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
+#[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Filesystem {
-    #[serde(rename = "format", deserialize_with = "never_format")]
+    #[serde(
+        rename = "format",
+        deserialize_with = "never_format",
+        serialize_with = "effective::never_format"
+    )]
     pub never_format: bool,
-    #[serde(deserialize_with = "options_by_filesystem")]
+    #[serde(
+        deserialize_with = "options_by_filesystem",
+        serialize_with = "effective::options_by_filesystem"
+    )]
     pub extra_mount_options: HashMap<filesystem::Filesystem, Vec<String>>,
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tools {
-    #[serde(deserialize_with = "memory_limit")]
+    #[serde(deserialize_with = "memory_limit", serialize_with = "effective::size")]
     pub memory_limit: u64,
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Metrics {
-    #[serde(deserialize_with = "address")]
+    #[serde(deserialize_with = "address", serialize_with = "effective::address")]
     pub listen: Option<SocketAddr>,
     pub trace_latency: bool,
 }
@@ -143,17 +162,20 @@ impl Default for Metrics {
 
 impl Config {
     /// With no file named, the default one is read if it exists.
-    pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
+    pub fn load(file: Option<&Path>) -> anyhow::Result<Loaded> {
         let default = Path::new(DEFAULT_FILE);
         let is_absent =
             |path| matches!(crate::sys::if_exists(fs::symlink_metadata(path)), Ok(None));
         if file.is_none() && is_absent(default) {
-            return Ok(Self::default());
+            return Ok(Loaded::default());
         }
         let file = file.unwrap_or(default);
         let shown = file.display();
         let bytes = fs::read(file).with_context(|| format!("cannot read the config {shown}"))?;
-        Self::parse(&bytes).with_context(|| format!("cannot use the config {shown}"))
+        let config =
+            Self::parse(&bytes).with_context(|| format!("cannot use the config {shown}"))?;
+        let hints = hints::find(&toml::from_slice(&bytes)?);
+        Ok(Loaded { config, file: Some(std::path::absolute(file)?), hints })
     }
 
     /// Records of live mounts, in a folder that pods which mount the socket's cannot enter.
@@ -271,15 +293,17 @@ fn reserve<'de, D: Deserializer<'de>>(value: D) -> Result<Reserve, D::Error> {
     match text.trim().strip_suffix('%').map(|number| number.trim().parse()) {
         Some(Ok(percent)) if (0.0..100.0).contains(&percent) => Ok(Reserve::Percent(percent)),
         Some(_) => Err(D::Error::custom("write a share from 0% to under 100%, or a size")),
-        None => size::parse(&text).map(Reserve::Bytes).map_err(D::Error::custom),
+        None => size::parse(&text).map(Reserve::Bytes).map_err(|error| {
+            D::Error::custom(format!("{error}. For a share of the pool, write one such as \"5%\""))
+        }),
     }
 }
 
 fn memory_limit<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Error> {
     match size::parse(&value.deserialize_any(NumberOrText)?).map_err(D::Error::custom)? {
-        ..0x10_0000 => {
-            Err(D::Error::custom("no tool runs in under 1 MiB; write a size such as \"1G\""))
-        }
+        bytes @ ..0x10_0000 => Err(D::Error::custom(format!(
+            "this is {bytes} bytes, and no tool runs in under 1 MiB; write a size such as \"1G\""
+        ))),
         bytes => Ok(bytes),
     }
 }
@@ -375,6 +399,8 @@ mod tests {
             ("state_dir = 'var'", "absolute path"),
             ("mount_roots = ['/']", "other than / itself"),
             ("pool.reserve = '120%'", "under 100%"),
+            ("pool.reserve = 0.05", "\"5%\""),
+            ("tools.memory_limit = 512", "512 bytes"),
             ("pool.overcommit = nan", "from 1 to"),
             ("trim.interval = 24", "with its unit"),
             ("trim.interval = '0s'", "\"off\""),

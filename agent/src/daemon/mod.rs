@@ -6,21 +6,22 @@ mod logging;
 mod service;
 mod startup;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::Parser;
 
-use self::config::Config;
+use self::config::{Config, Loaded};
 use crate::tool;
 use crate::volume::Freezer;
 
 const EXAMPLES: &str = "\
 Examples:
   blockagent                               serve, in the foreground
-  blockagent --config test.toml --check    check a config";
+  blockagent --config test.toml --check    check a config, and print its settings";
 
 /// Owns this node's block-device operations, and serves them on a Unix socket.
 #[derive(Parser)]
@@ -29,7 +30,7 @@ struct Flags {
     /// The config file [default: /etc/blockagent/config.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Check the config, and exit
+    /// Check the config, print the settings that it gives, and exit
     #[arg(long, conflicts_with = "thaw")]
     check: bool,
     /// Thaw the filesystems that a stopped agent left frozen, and exit
@@ -50,16 +51,17 @@ pub fn main() -> ExitCode {
 }
 
 fn run(flags: &Flags) -> anyhow::Result<()> {
-    let config = match Config::load(flags.config.as_deref()) {
+    let loaded = match Config::load(flags.config.as_deref()) {
         // A half-finished edit must not leave writers blocked.
         Err(error) if flags.thaw && flags.config.is_none() => {
             eprintln!("blockagent: using the default folders: {error:#}");
-            Config::default()
+            Loaded::default()
         }
-        config => config?,
+        loaded => loaded?,
     };
     if flags.check {
-        println!("The config is valid.");
+        io::stdout().write_all(loaded.report()?.as_bytes()).context("cannot print the settings")?;
+        loaded.hints.iter().for_each(|hint| eprintln!("blockagent: note: {hint}."));
         return Ok(());
     }
     ensure!(
@@ -67,8 +69,10 @@ fn run(flags: &Flags) -> anyhow::Result<()> {
         "the agent needs root. Use sudo, or systemctl start blockagent"
     );
     logging::start();
+    let Loaded { config, hints, .. } = loaded;
     if flags.thaw {
         return Ok(Freezer::new(&config.private_dir(), Duration::ZERO).thaw_left_frozen()?);
     }
+    hints.iter().for_each(|hint| tracing::warn!("in the config, {hint}"));
     service::run(config)
 }
