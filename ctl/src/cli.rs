@@ -19,6 +19,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
   blockctl volumes --json
 
 Sizes 10G, 10Gi and 10GiB are powers of 1024, and 10GB is a power of 1000.
+A number with no unit is bytes.
 A pool volume or a snapshot goes by its name or its id, and a disk by its id."
 )]
 pub struct Cli {
@@ -78,9 +79,9 @@ pub enum Verb {
   blockctl grow vol-0a1b2c3d4e5f6a7b8")]
     Grow {
         volume: String,
-        /// Without it, the filesystem grows to fill its device
+        /// Such as 20G. Without it, the filesystem grows to fill its device
         #[arg(value_parser = nonzero_size)]
-        size: Option<u64>,
+        size: Option<TypedSize>,
         /// Try again, though growing to this size has failed before
         #[arg(long)]
         retry: bool,
@@ -174,7 +175,7 @@ pub struct NewVolume {
     pub name: String,
     /// Such as 10G [default: the source's size, or 1G]
     #[arg(long, short, value_parser = nonzero_size)]
-    pub size: Option<u64>,
+    pub size: Option<TypedSize>,
     /// Take all its space from the pool now
     #[arg(long)]
     pub preallocate: bool,
@@ -235,11 +236,19 @@ pub struct Confirmation {
     pub yes: bool,
 }
 
+/// A size, and the text that it was read from.
+#[derive(Clone, Debug)]
+pub struct TypedSize {
+    pub bytes: u64,
+    pub text: String,
+}
+
 /// To the agent zero means no size at all, so it would quietly become the default.
-fn nonzero_size(text: &str) -> Result<u64, String> {
+fn nonzero_size(text: &str) -> Result<TypedSize, String> {
     match size::parse(text) {
         Ok(0) => Err("a size must be more than 0, such as 10G".to_owned()),
-        other => other.map_err(|error| error.to_string()),
+        Ok(bytes) => Ok(TypedSize { bytes, text: text.to_owned() }),
+        Err(error) => Err(error.to_string()),
     }
 }
 

@@ -5,6 +5,7 @@ use sha2::{Digest, Sha256};
 
 use crate::agent::Agent;
 use crate::error::{Error, Result};
+use crate::output::quote;
 
 /// An id wins over a name, so that no name can hide another's volume.
 pub fn find_volume<'a>(volumes: &'a [v1::Volume], text: &str) -> Option<&'a v1::Volume> {
@@ -22,11 +23,12 @@ fn find_snapshot<'a>(snapshots: &'a [v1::Snapshot], text: &str) -> Option<&'a v1
 
 /// Resolves to a pool volume, a staged disk, or a disk that is only attached.
 pub async fn volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
+    let quoted = quote::always(text);
     match pick_volume(&agent.volumes().await?, &agent.devices().await?, text) {
         // If the pool is unavailable, the volume may exist after all, so report that instead.
         Err(Error::Refused(unknown)) => Err(Error::Refused(match agent.check_pool().await {
             Ok(()) => unknown,
-            Err(reason) => format!("{text:?} is no disk or mounted volume, and {reason}"),
+            Err(reason) => format!("{quoted} is no disk or mounted volume, and {reason}"),
         })),
         picked => picked,
     }
@@ -35,13 +37,17 @@ pub async fn volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
 fn pick_volume(volumes: &[v1::Volume], devices: &[v1::Device], text: &str) -> Result<v1::Volume> {
     let mut identified = devices.iter().filter(|device| !device.id.is_empty());
     let disk = identified.clone().find(|device| device.id == text);
+    let quoted = quote::always(text);
     match (find_volume(volumes, text), disk) {
         (Some(volume), disk) if volume.id == text || disk.is_none() => Ok(volume.clone()),
         (_, Some(disk)) => Ok(v1::Volume { size_bytes: disk.size_bytes, ..absent_disk(text) }),
         _ => Err(Error::Refused(match identified.find(|device| device.path == text) {
-            Some(disk) => format!("device names can change, so name {text} by its id: {}", disk.id),
+            Some(disk) => format!(
+                "device names can change, so name {text} by its id: {}",
+                quote::word(&disk.id)
+            ),
             None => {
-                format!("no volume or disk is called {text:?}; see blockctl volumes and devices")
+                format!("no volume or disk is called {quoted}; see blockctl volumes and devices")
             }
         })),
     }
@@ -62,13 +68,15 @@ fn absent_disk(id: &str) -> v1::Volume {
 pub async fn pool_volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
     let volume = volume(agent, text).await?;
     if volume.kind() != VolumeKind::Pool {
-        return Err(Error::Refused(format!("{text} is a disk; only pool volumes can be copied")));
+        let id = quote::word(text);
+        return Err(Error::Refused(format!("{id} is a disk; only pool volumes can be copied")));
     }
     Ok(volume)
 }
 
 pub async fn snapshot(agent: &Agent, text: &str) -> Result<v1::Snapshot> {
-    let missing = || format!("no snapshot is called {text:?}; see blockctl snapshots");
+    let quoted = quote::always(text);
+    let missing = || format!("no snapshot is called {quoted}; see blockctl snapshots");
     let snapshots = agent.snapshots().await?;
     find_snapshot(&snapshots, text).cloned().ok_or_else(|| Error::Refused(missing()))
 }
@@ -87,14 +95,15 @@ fn pick_in_pool(
 ) -> Result<source::From> {
     let volume = find_volume(volumes, text).map(|it| it.id.clone());
     let snapshot = find_snapshot(snapshots, text).map(|it| it.id.clone());
+    let quoted = quote::always(text);
     match (volume, snapshot) {
         (Some(id), other) if id == text || other.is_none() => Ok(source::From::VolumeId(id)),
         (other, Some(id)) if id == text || other.is_none() => Ok(source::From::SnapshotId(id)),
         (Some(volume), Some(snapshot)) => Err(Error::Refused(format!(
-            "both a volume and a snapshot are called {text:?}; use an id: {volume} or {snapshot}"
+            "both a volume and a snapshot are called {quoted}; use an id: {volume} or {snapshot}"
         ))),
         _ => Err(Error::Refused(format!(
-            "no pool volume or snapshot is called {text:?}; see blockctl volumes and snapshots"
+            "no pool volume or snapshot is called {quoted}; see blockctl volumes and snapshots"
         ))),
     }
 }

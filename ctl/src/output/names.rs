@@ -2,6 +2,8 @@
 
 use blockagent_proto::v1::{self, DeviceKind, Filesystem, Severity, VolumeKind, access, source};
 
+use super::quote;
+
 pub fn volume_kind(kind: VolumeKind) -> &'static str {
     match kind {
         VolumeKind::Unspecified => "all",
@@ -56,7 +58,7 @@ pub fn object(object: Option<&v1::ObjectName>) -> String {
     object.map(|it| format!("{}/{}", it.namespace, it.name)).unwrap_or_default()
 }
 
-/// Returns the volume's name, or its id if it has none.
-pub fn label(volume: &v1::Volume) -> &str {
-    if volume.name.is_empty() { &volume.id } else { &volume.name }
+/// Returns the volume's name, or its id if it has none, quoted if need be.
+pub fn label(volume: &v1::Volume) -> String {
+    if volume.name.is_empty() { quote::word(&volume.id) } else { quote::name(&volume.name) }
 }

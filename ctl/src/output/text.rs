@@ -1,14 +1,19 @@
 //! The agent's replies as lines for people.
 
+use std::iter::zip;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use blockagent_proto::size::Size;
 use blockagent_proto::v1;
 
-use super::{names, table};
+use super::{names, quote, table};
 
 fn size(bytes: u64) -> String {
     Size(bytes).to_string()
+}
+
+fn object(object: Option<&v1::ObjectName>) -> String {
+    quote::word(&names::object(object))
 }
 
 fn yes_no(yes: bool) -> String {
@@ -42,6 +47,7 @@ fn with_problems<'a>(
 ) -> Vec<String> {
     let rows = table.len();
     for (id, problems) in problems {
+        let id = quote::word(id);
         table.extend(problems.iter().map(|problem| {
             format!("{}: {id}: {}", names::severity(problem.severity()), problem.message)
         }));
@@ -53,14 +59,15 @@ fn with_problems<'a>(
 }
 
 pub fn devices(devices: &[v1::Device]) -> Vec<String> {
-    let row = |device: &v1::Device| {
+    let ids = quote::tell_apart(devices.iter().map(|device| quote::word(&device.id)));
+    let row = |(device, id): (&v1::Device, String)| {
         let state = match (device.staged, device.ineligible.as_str()) {
             (true, _) => "staged",
             (false, "") => "eligible",
             (false, why) => why,
         };
         [
-            device.id.clone(),
+            id,
             device.path.clone(),
             if device.linked { "link" } else { names::device_kind(device.kind()) }.to_owned(),
             size(device.size_bytes),
@@ -68,15 +75,20 @@ pub fn devices(devices: &[v1::Device]) -> Vec<String> {
             format!("{state}{}", text_if(device.read_only, " (read-only)")),
         ]
     };
-    table::with_heading(["ID", "DEVICE", "KIND", "SIZE", "MODEL", "STATE"], devices.iter().map(row))
+    table::with_heading(
+        ["ID", "DEVICE", "KIND", "SIZE", "MODEL", "STATE"],
+        devices.iter().zip(ids).map(row),
+    )
 }
 
 pub fn volumes(volumes: &[v1::Volume]) -> Vec<String> {
-    let row = |volume: &v1::Volume| {
+    let ids = quote::tell_apart(volumes.iter().map(|volume| quote::word(&volume.id)));
+    let labels = quote::tell_apart(volumes.iter().map(|volume| quote::name(&volume.name)));
+    let row = |(volume, (id, name)): (&v1::Volume, (String, String))| {
         let staging = volume.staging.clone().unwrap_or_default();
         [
-            volume.id.clone(),
-            volume.name.clone(),
+            id,
+            name,
             names::access(volume.access.as_ref()).to_owned(),
             size(volume.size_bytes),
             staging.usage.map(|usage| size(usage.used_bytes)).unwrap_or_default(),
@@ -86,24 +98,24 @@ pub fn volumes(volumes: &[v1::Volume]) -> Vec<String> {
         ]
     };
     let heading = ["ID", "NAME", "TYPE", "SIZE", "USED", "DEVICE", "HEALTH", "MOUNTED"];
-    let table = table::with_heading(heading, volumes.iter().map(row));
+    let table = table::with_heading(heading, zip(volumes, zip(ids, labels)).map(row));
     with_problems(table, volumes.iter().map(|volume| (&volume.id, &volume.problems)))
 }
 
 /// Pods by name where they are known, since kubelet's paths are long and say little.
 fn users(staging: &v1::Staging) -> String {
     let user = |publication: &v1::Publication| match &publication.pod {
-        Some(pod) => format!("pod {}", names::object(Some(pod))),
-        None => publication.path.clone(),
+        Some(pod) => format!("pod {}", object(Some(pod))),
+        None => quote::word(&publication.path),
     };
     let users: Vec<String> = staging.publications.iter().map(user).collect();
-    if users.is_empty() { staging.path.clone() } else { users.join(", ") }
+    if users.is_empty() { quote::word(&staging.path) } else { users.join(", ") }
 }
 
 pub fn volume(volume: &v1::Volume) -> Vec<String> {
     let mut key_values = vec![
-        ("Id", volume.id.clone()),
-        ("Name", volume.name.clone()),
+        ("Id", quote::word(&volume.id)),
+        ("Name", quote::name(&volume.name)),
         ("Kind", names::volume_kind(volume.kind()).to_owned()),
         ("Type", names::access(volume.access.as_ref()).to_owned()),
         ("Size", size(volume.size_bytes)),
@@ -117,7 +129,7 @@ pub fn volume(volume: &v1::Volume) -> Vec<String> {
             ("Grows at next mount to", text_if(pending > 0, &size(pending)).to_owned()),
             ("Sector size", pool.sector_size.to_string()),
             ("Source", names::source_id(pool).to_owned()),
-            ("Claim", names::object(pool.claim.as_ref())),
+            ("Claim", object(pool.claim.as_ref())),
             ("Age", age(pool.created_unix_seconds)),
         ]);
     }
@@ -125,10 +137,11 @@ pub fn volume(volume: &v1::Volume) -> Vec<String> {
         let read_only = |read_only| text_if(read_only, " (read-only)");
         let direct = text_if(staging.direct_io, " (direct I/O)");
         key_values.push(("Device", format!("{}{direct}", staging.device)));
-        key_values.push(("Staged at", format!("{}{}", staging.path, read_only(staging.read_only))));
+        let path = quote::word(&staging.path);
+        key_values.push(("Staged at", format!("{path}{}", read_only(staging.read_only))));
         key_values.extend(staging.publications.iter().flat_map(|it| {
-            let path = format!("{}{}", it.path, read_only(it.read_only));
-            [("Published at", path), ("  for pod", names::object(it.pod.as_ref()))]
+            let path = format!("{}{}", quote::word(&it.path), read_only(it.read_only));
+            [("Published at", path), ("  for pod", object(it.pod.as_ref()))]
         }));
         if let Some(usage) = staging.usage {
             key_values.push((
@@ -142,12 +155,17 @@ pub fn volume(volume: &v1::Volume) -> Vec<String> {
 }
 
 pub fn snapshots(snapshots: &[v1::Snapshot], volumes: &[v1::Volume]) -> Vec<String> {
-    let row = |snapshot: &v1::Snapshot| {
+    let source = |snapshot: &v1::Snapshot| {
         let source = volumes.iter().find(|volume| volume.id == snapshot.source_volume_id);
+        source.map_or_else(|| snapshot.source_volume_id.clone(), names::label)
+    };
+    let labels = quote::tell_apart(snapshots.iter().map(|snapshot| quote::name(&snapshot.name)));
+    let sources = quote::tell_apart(snapshots.iter().map(source));
+    let row = |(snapshot, (name, source)): (&v1::Snapshot, (String, String))| {
         [
             snapshot.id.clone(),
-            snapshot.name.clone(),
-            source.map_or(snapshot.source_volume_id.as_str(), names::label).to_owned(),
+            name,
+            source,
             names::access(snapshot.access.as_ref()).to_owned(),
             size(snapshot.size_bytes),
             size(snapshot.allocated_bytes),
@@ -156,7 +174,7 @@ pub fn snapshots(snapshots: &[v1::Snapshot], volumes: &[v1::Volume]) -> Vec<Stri
         ]
     };
     let heading = ["ID", "NAME", "SOURCE", "TYPE", "SIZE", "DATA", "AGE", "HEALTH"];
-    let table = table::with_heading(heading, snapshots.iter().map(row));
+    let table = table::with_heading(heading, zip(snapshots, zip(labels, sources)).map(row));
     with_problems(table, snapshots.iter().map(|snapshot| (&snapshot.id, &snapshot.problems)))
 }
 
@@ -166,7 +184,7 @@ pub fn pool(pool: &v1::GetPoolStatusResponse) -> Vec<String> {
         error => format!("unknown, as {error}"),
     };
     table::key_values([
-        ("Folder", pool.dir.clone()),
+        ("Folder", quote::word(&pool.dir)),
         ("Free", format!("{} of {}", Size(pool.free_bytes), Size(pool.total_bytes))),
         ("Reserve", size(pool.reserve_bytes)),
         ("Overcommit", format!("{} times", pool.overcommit)),
@@ -193,7 +211,8 @@ pub fn status(status: &v1::GetNodeStatusResponse) -> Vec<String> {
         }
     }
     rows.extend(status.operations.iter().map(|operation| {
-        let detail = format!("{}, for {:.0} s", operation.id, operation.running_seconds);
+        let detail =
+            format!("{}, for {:.0} s", quote::word(&operation.id), operation.running_seconds);
         ["running".to_owned(), operation.name.clone(), detail]
     }));
     table::align(rows)

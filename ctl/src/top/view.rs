@@ -4,7 +4,7 @@ use blockagent_proto::size::Size;
 use serde_json::{Value, json};
 
 use super::stats::{IoStats, VolumeStats};
-use crate::output::table;
+use crate::output::{quote, table};
 
 pub fn json(volume: &VolumeStats) -> Value {
     let io = |io: &IoStats| {
@@ -38,12 +38,17 @@ pub fn table(volumes: &[VolumeStats], is_traced: bool) -> Vec<String> {
         let bytes = Size(io.bytes_per_second as u64).to_string();
         [format!("{:.0}", io.iops), bytes, p50.unwrap_or_default(), p99.unwrap_or_default()]
     };
-    let row = |volume: &VolumeStats| {
-        let label = if volume.name.is_empty() { &volume.id } else { &volume.name };
-        let ([a, b, c, d], [e, f, g, h]) = (cells(&volume.read), cells(&volume.write));
-        [label.clone(), a, b, c, d, e, f, g, h, volume.in_flight.to_string()]
+    // A disk's id can be any text. As on the command line, it wins over a pool volume's name.
+    let label = |volume: &VolumeStats| {
+        let goes_by_id = volume.name.is_empty() || volumes.iter().any(|it| it.id == volume.name);
+        if goes_by_id { quote::word(&volume.id) } else { quote::name(&volume.name) }
     };
-    let mut lines = table::with_heading(heading, volumes.iter().map(row));
+    let labels = quote::tell_apart(volumes.iter().map(label));
+    let row = |(volume, label): (&VolumeStats, String)| {
+        let ([a, b, c, d], [e, f, g, h]) = (cells(&volume.read), cells(&volume.write));
+        [label, a, b, c, d, e, f, g, h, volume.in_flight.to_string()]
+    };
+    let mut lines = table::with_heading(heading, volumes.iter().zip(labels).map(row));
     lines.extend((!is_traced).then(|| "Latency is not traced; blockctl doctor says why.".into()));
     lines
 }

@@ -4,7 +4,7 @@ use blockagent_proto::{Client, v1};
 
 use super::Session;
 use crate::error::{Error, Result};
-use crate::output::{self, json, text};
+use crate::output::{self, json, quote, text};
 use crate::resolve;
 
 impl Session {
@@ -28,6 +28,7 @@ impl Session {
             let volume = resolve::volume(&self.agent, name).await?;
             if volume.kind() == v1::VolumeKind::Disk && volume.staging.is_none() {
                 // The agent has not looked at it, so "healthy" would be a guess.
+                let name = quote::word(name);
                 let idle = format!("{name} is a disk that is not in use; see blockctl devices");
                 return Err(Error::Refused(idle));
             }
@@ -48,7 +49,8 @@ impl Session {
             let source = resolve::find_volume(&volumes, name);
             snapshots.retain(|it| it.source_volume_id == source.map_or(name, |it| &it.id));
             if source.is_none() && snapshots.is_empty() {
-                let unknown = format!("no volume is called {name:?}; see blockctl volumes");
+                let name = quote::always(name);
+                let unknown = format!("no volume is called {name}; see blockctl volumes");
                 return Err(Error::Refused(unknown));
             }
         }

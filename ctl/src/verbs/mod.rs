@@ -4,6 +4,7 @@ mod inspect;
 mod mount;
 mod pool;
 mod repair;
+mod sizes;
 mod trim;
 
 use std::io::{self, Write};
@@ -79,8 +80,4 @@ fn access(asked: &cli::Access) -> Option<v1::Access> {
     };
     let mount = v1::FilesystemAccess { filesystem: filesystem.into(), mount_options: Vec::new() };
     Some(v1::Access { r#type: Some(access::Type::Filesystem(mount)) })
-}
-
-fn size_at_least(size: Option<u64>) -> Option<v1::SizeRange> {
-    size.map(|required_bytes| v1::SizeRange { required_bytes, limit_bytes: 0 })
 }

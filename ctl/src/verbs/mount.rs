@@ -10,10 +10,10 @@ use blockagent_proto::v1::access::Type;
 use blockagent_proto::{Client, v1};
 use serde_json::json;
 
-use super::{Session, access, size_at_least};
-use crate::cli::Mount;
+use super::{Session, access, sizes};
+use crate::cli::{Mount, TypedSize};
 use crate::error::{Error, Result};
-use crate::output::{self, names};
+use crate::output::{self, names, quote};
 use crate::resolve;
 
 const DEFAULT_FOLDER: &str = "/mnt/blockagent";
@@ -42,11 +42,11 @@ impl Session {
             warnings.extend(published.warnings);
         }
         warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
-        let name = names::label(&volume);
+        let (name, place) = (names::label(&volume), quote::word(&path));
         let line = match (changed, staged.formatted) {
-            (_, true) => format!("Formatted {name} and mounted it at {path}"),
-            (true, false) => format!("Mounted {name} at {path}"),
-            (false, false) => format!("{name} is already mounted at {path}"),
+            (_, true) => format!("Formatted {name} and mounted it at {place}"),
+            (true, false) => format!("Mounted {name} at {place}"),
+            (false, false) => format!("{name} is already mounted at {place}"),
         };
         let json = json!({
             "id": volume.id,
@@ -58,19 +58,22 @@ impl Session {
         self.report(&json, &[line])
     }
 
-    pub(super) async fn grow(&self, name: &str, size: Option<u64>, retry: bool) -> Result {
+    pub(super) async fn grow(&self, name: &str, size: Option<TypedSize>, retry: bool) -> Result {
         let volume = resolve::volume(&self.agent, name).await?;
         let request = v1::ExpandVolumeRequest {
             volume: resolve::volume_ref(&volume),
-            size: size_at_least(size),
+            size: sizes::request(size.as_ref()),
             retry,
             ..Default::default()
         };
         let reply = self.agent.call(request, Client::expand_volume).await?;
         let (name, now) = (names::label(&volume), Size(reply.size_bytes));
+        // A disk gets its size from its provider, and a filesystem may grow while its volume does not.
+        let was_resized = volume.kind() == v1::VolumeKind::Pool && volume.size_bytes < now.0;
+        sizes::note_difference(&name, size.as_ref(), now.0, was_resized);
         let mut line = match reply.changed {
             true => format!("Grew {name} to {now}."),
-            false if size.is_some_and(|size| size < now.0) => {
+            false if size.is_some_and(|size| size.bytes < now.0) => {
                 format!("{name} is already {now}, and volumes never shrink.")
             }
             false => format!("{name} is already {now}."),
@@ -107,7 +110,9 @@ impl Session {
         let name = names::label(&volume);
         let line = match (changed, path) {
             (true, _) => format!("Unmounted {name}."),
-            (false, Some(path)) => format!("{name} is not mounted at {}", path.display()),
+            (false, Some(path)) => {
+                format!("{name} is not mounted at {}", quote::word(&path.to_string_lossy()))
+            }
             (false, None) => format!("{name} is not mounted."),
         };
         self.report(&json!({"id": volume.id, "changed": changed}), &[line])
@@ -135,7 +140,7 @@ fn stage_request(volume: &v1::Volume, args: &Mount, path: &str) -> Result<v1::St
         }
         Type::Block(_) if args.options.is_empty() => "",
         Type::Block(_) => {
-            let problem = format!("{} is raw block; leave out --options", args.volume);
+            let problem = format!("{} is raw block; leave out --options", names::label(volume));
             return Err(Error::Refused(problem));
         }
     };

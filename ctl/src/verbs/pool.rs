@@ -5,10 +5,11 @@ use blockagent_proto::v1::source;
 use blockagent_proto::{Client, v1};
 use serde_json::{Value, json};
 
-use super::{Session, access, size_at_least};
+use super::{Session, access, sizes};
 use crate::cli::{Access, NewVolume};
 use crate::error::Result;
-use crate::{output, resolve};
+use crate::output::{self, names, quote};
+use crate::resolve;
 
 impl Session {
     pub(super) async fn create(
@@ -19,7 +20,7 @@ impl Session {
     ) -> Result {
         let request = v1::CreateVolumeRequest {
             name: new.name.clone(),
-            size: size_at_least(new.size),
+            size: sizes::request(new.size.as_ref()),
             access: access(asked),
             preallocate: new.preallocate,
             source: from.map(|from| v1::Source { from: Some(from) }),
@@ -28,17 +29,21 @@ impl Session {
         let call = self.agent.call(request, Client::create_volume);
         let reply = self.agent.with_progress(&new.name, call).await?;
         let volume = reply.volume.unwrap_or_default();
-        let what = format!("volume {} ({}), {}", volume.name, volume.id, Size(volume.size_bytes));
+        let name = names::label(&volume);
+        sizes::note_difference(&name, new.size.as_ref(), volume.size_bytes, reply.changed);
+        let what = format!("volume {name} ({}), {}", volume.id, Size(volume.size_bytes));
         self.report_created(output::json::volume(&volume), &what, reply.changed)
     }
 
     pub(super) async fn snapshot(&self, volume: &str, name: &str) -> Result {
-        let source_volume_id = resolve::pool_volume(&self.agent, volume).await?.id;
+        let source = resolve::pool_volume(&self.agent, volume).await?;
+        let source_volume_id = source.id.clone();
         let request = v1::CreateSnapshotRequest { name: name.to_owned(), source_volume_id };
         let call = self.agent.call(request, Client::create_snapshot);
         let reply = self.agent.with_progress(name, call).await?;
         let snapshot = reply.snapshot.unwrap_or_default();
-        let what = format!("snapshot {name} ({}) of {volume}", snapshot.id);
+        let (name, source) = (quote::name(name), names::label(&source));
+        let what = format!("snapshot {name} ({}) of {source}", snapshot.id);
         self.report_created(output::json::snapshot(&snapshot), &what, reply.changed)
     }
 
@@ -61,6 +66,7 @@ impl Session {
                 ("snapshot", id, self.agent.call(request, Client::delete_snapshot).await?.changed)
             }
         };
+        let name = if name == id { id.clone() } else { quote::name(name) };
         self.report(&json!({"id": id, "changed": changed}), &[format!("Deleted {kind} {name}.")])
     }
 }

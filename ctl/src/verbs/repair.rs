@@ -32,7 +32,7 @@ impl Session {
         };
         let partition = args.partition.unwrap_or(0);
         let name = match partition {
-            0 => names::label(&volume).to_owned(),
+            0 => names::label(&volume),
             number => format!("partition {number} of {}", names::label(&volume)),
         };
         let (verb, done, question) = match kind {

@@ -34,7 +34,7 @@ fn the_busy_volume_comes_first_with_its_rates_and_percentiles() {
     assert!(0.0 < read("p50_seconds") && read("p50_seconds") < read("p99_seconds"), "{loads}");
     assert_eq!(loads[1]["read"]["iops"], 0.0);
     assert_eq!(loads[1]["read"]["p99_seconds"], Value::Null);
-    assert_mentions(&table, &["R-IOPS", "R-P50", "W-P99", name, "idle"]);
+    assert_mentions(&table, &["R-IOPS", "R-P50", "W-P99", r#""busy \"one\"\\""#, "idle"]);
 }
 
 #[test]
