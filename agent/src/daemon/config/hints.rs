@@ -10,6 +10,10 @@ type Hint = fn(&str) -> Option<String>;
 
 /// `config` is the text of a valid config.
 pub fn find(config: &Table) -> Vec<String> {
+    // A failed copy or template leaves an empty file.
+    if config.is_empty() {
+        return vec!["no key is set, so every setting is its default".into()];
+    }
     let keys: [(&str, &str, Hint); 4] = [
         ("pool", "reserve", reserve),
         ("pool", "overcommit", overcommit),
@@ -74,9 +78,14 @@ mod tests {
     }
 
     #[test]
+    fn a_file_that_sets_nothing_gets_one() {
+        let hints = find(&"# nothing".parse().unwrap());
+        assert_eq!(hints, ["no key is set, so every setting is its default"]);
+    }
+
+    #[test]
     fn a_value_that_is_clear_gets_none() {
         let lines = [
-            "",
             "pool = { reserve = '5%', overcommit = 10, freeze_seconds = 30 }",
             "pool.reserve = 0",
             "pool.reserve = '10 B'",
