@@ -8,3 +8,7 @@ spec:
   attachRequired: true
   podInfoOnMount: true
   fsGroupPolicy: File
+  # Where SELinux is on, kubelet labels a volume with a mount option instead of file by file.
+  seLinuxMount: true
+  # Kubelet asks for the attach limit again this often. Before Kubernetes 1.33, remove this line.
+  nodeAllocatableUpdatePeriodSeconds: 10

@@ -8,3 +8,5 @@ spec:
   podInfoOnMount: true
   fsGroupPolicy: File
   storageCapacity: true
+  # Where SELinux is on, kubelet labels a volume with a mount option instead of file by file.
+  seLinuxMount: true

@@ -5,6 +5,7 @@ mod ebs_node;
 mod probe;
 mod registration;
 pub mod relay;
+mod selinux;
 mod sockets;
 
 use std::os::unix::fs::chown;
