@@ -72,11 +72,14 @@ fn ext4_without_64bit_grows_to_its_limit_and_says_why_it_stops_there() {
 }
 
 cases!(ext4_that_is_hard_to_grow_offline_grows_online:
-    past_its_reserved_tables = (None, 65 * GIB),
-    bigalloc = (Some("-b 4096 -O bigalloc -C 16384"), GIB));
-fn ext4_that_is_hard_to_grow_offline_grows_online((options, size): (Option<&str>, u64)) {
+    past_its_reserved_tables = (None, 64 * MIB, 65 * GIB),
+    from_the_smallest_with_its_small_blocks = (None, 16 * MIB, 20 * GIB),
+    bigalloc = (Some("-b 4096 -O bigalloc -C 16384"), 64 * MIB, GIB));
+fn ext4_that_is_hard_to_grow_offline_grows_online(
+    (options, first_size, size): (Option<&str>, u64, u64),
+) {
     let guest = guest::shared();
-    let disk = SparseDisk::new(&guest, 64 * MIB);
+    let disk = SparseDisk::new(&guest, first_size);
     if let Some(options) = options {
         guest.run(format!("mkfs.ext4 -q {options} {}", disk.device));
     }

@@ -13,6 +13,7 @@ mod loops;
 mod manual;
 mod packages;
 mod power_loss;
+mod quotas;
 mod scopes;
 mod service;
 mod support;

@@ -1,6 +1,6 @@
 //! Claims that grow.
 
-use blockagent_tests::{Access, MIB, assert_mentions, cases};
+use blockagent_tests::{Access, GIB, MIB, assert_mentions, cases};
 
 use crate::lab::{self, Driver, NODE, condition, each};
 
@@ -60,4 +60,50 @@ fn an_offline_resize_says_why_it_waits_and_finishes_when_the_pod_starts_again() 
         claim.delete();
     });
     cluster.redeploy(&[]);
+}
+
+cases!(a_claim_raised_beyond_the_pool_says_to_lower_it_and_its_pod_starts_at_the_old_size:
+    xfs = Access::XFS, raw = Access::Block);
+fn a_claim_raised_beyond_the_pool_says_to_lower_it_and_its_pod_starts_at_the_old_size(
+    access: Access,
+) {
+    let cluster = lab::shared();
+    let claim = cluster.claim(Driver::Local, access, 400 * MIB);
+    let writer = claim.start_writer();
+    claim.resize(500 * GIB);
+    let refused = claim.watch(|claim| !condition(claim, "NodeResizeError").is_null());
+    let message = condition(&refused, "NodeResizeError")["message"].as_str().unwrap();
+    assert_mentions(message, &["lower the claim's request"]);
+    let written = writer.stop();
+    claim.release();
+
+    let writer = claim.start_writer();
+    assert!(writer.assert_writing() <= 400 * MIB && writer.found() >= written);
+    writer.stop();
+    claim.delete();
+}
+
+/// Kubelet gives NodeExpandVolume the publish path of one of the volume's pods, even after that ends.
+#[test]
+fn a_raw_claim_grows_after_the_pods_before_and_after_its_writer_have_gone() {
+    let cluster = lab::shared();
+    let claim = cluster.claim(Driver::Local, Access::Block, SMALL);
+    let first = claim.start(claim.pod("trap 'exit 0' TERM; echo started; sleep 3600 & wait"));
+    first.wait_for_text("started");
+    let writer = claim.start_writer();
+    claim.run("[ -b /data ]");
+    first.delete();
+    let targets = format!(
+        "ls /var/lib/kubelet/plugins/kubernetes.io/csi/volumeDevices/publish/pv-{}-volume",
+        claim.name
+    );
+    lab::wait_for("the two unpublishes", || {
+        (cluster.guest.run(&targets).lines().count() == 1).then_some(())
+    });
+
+    claim.resize(LARGE);
+    claim.wait_for_size(LARGE);
+    assert_grown(writer.assert_writing(), Access::Block);
+    writer.stop();
+    claim.delete();
 }

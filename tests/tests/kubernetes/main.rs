@@ -16,3 +16,4 @@ mod lab;
 mod manifests;
 mod registration;
 mod restarts;
+mod teardown;

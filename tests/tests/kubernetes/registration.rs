@@ -12,8 +12,9 @@ fn kubelet_registers_both_drivers_in_the_csinode() {
     let drivers = node["spec"]["drivers"].as_array_mut().unwrap();
     drivers.sort_by_key(|driver| driver["name"].to_string());
     let zones = ["topology.ebs.csi.aws.com/zone", "topology.kubernetes.io/zone"];
+    // An m7i.16xlarge has 48 slots, and its root disk takes one.
     let ebs = json!({
-        "name": "ebs.csi.aws.com", "nodeID": INSTANCE, "allocatable": {"count": 26},
+        "name": "ebs.csi.aws.com", "nodeID": INSTANCE, "allocatable": {"count": 47},
         "topologyKeys": ["kubernetes.io/os", zones[0], zones[1]],
     });
     let key = "local.blockagent.io/node";
@@ -22,6 +23,36 @@ fn kubelet_registers_both_drivers_in_the_csinode() {
 
     let labels = &cluster.kubectl.get(&format!("node {NODE}"))["metadata"]["labels"];
     assert_eq!([&labels[zones[0]], &labels[key]], [ZONE, NODE]);
+}
+
+#[test]
+fn a_registration_that_failed_is_repeated_without_a_restart() {
+    let cluster = lab::exclusive();
+    // Without the right to read its Node, a new shim cannot answer NodeGetInfo.
+    let role = format!("clusterrole {}", Driver::Ebs.instance());
+    let rules = cluster.kubectl.get(&role)["rules"].take();
+    cluster.kubectl.patch(&role, json!({"rules": []}));
+    let old = cluster.shim(Driver::Ebs);
+    let restarts = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
+    let (container, next) = (old.container(), restarts(&old.object()).map(|count| count + 1));
+    cluster.guest.run(format!("ctr --namespace k8s.io task kill --signal KILL {container}"));
+    lab::wait_for("two failed registrations", || {
+        (old.log().matches("kubelet did not register the driver").count() >= 2).then_some(())
+    });
+
+    cluster.kubectl.patch(&role, json!({"rules": rules}));
+    cluster.shim_where(Driver::Ebs, |pod| restarts(pod) == next);
+    let node = cluster.kubectl.get(&format!("csinode {NODE}"));
+    assert_mentions(&node["spec"]["drivers"].to_string(), &["ebs.csi.aws.com", INSTANCE]);
+}
+
+#[test]
+fn both_drivers_offer_to_take_an_selinux_context_as_a_mount_option() {
+    let cluster = lab::shared();
+    for driver in Driver::BOTH {
+        let object = cluster.kubectl.get(&format!("csidriver {}", driver.name()));
+        assert_eq!(object["spec"]["seLinuxMount"], true);
+    }
 }
 
 #[test]

@@ -38,6 +38,7 @@ pub fn join(guest: &Guest, control_plane: &ControlPlane) -> Value {
          echo '{certificate}' >apiserver.crt; echo '{kubeconfig}' >kubeconfig; echo '{}' >config
          systemd-run --unit=kubelet --property=Restart=always /extra/kubelet --node-ip={NODE_IP} \
              --config=$PWD/config --kubeconfig=$PWD/kubeconfig \
+             --node-labels=node.kubernetes.io/instance-type=m7i.16xlarge \
              --node-labels=topology.kubernetes.io/zone={ZONE},blockagent.io/ebs=true",
         kubelet_config()
     ));
