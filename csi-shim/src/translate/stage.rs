@@ -28,7 +28,7 @@ pub fn stage(
 ) -> Result<v1::StageVolumeRequest, Status> {
     let id = field::required("volume_id", &request.volume_id)?;
     field::path("staging_target_path", &request.staging_target_path)?;
-    let capability = Capability::parse(CAPABILITY, request.volume_capability.as_ref())?;
+    let capability = capability_on_this_node(settings, id, request.volume_capability.as_ref())?;
     let csi::NodeStageVolumeRequest { publish_context, volume_context, secrets, .. } = request;
     let staging_path = &request.staging_target_path;
     CommonFields { id, staging_path, publish_context, volume_context, secrets }
@@ -41,7 +41,7 @@ pub fn publish(
 ) -> Result<v1::PublishVolumeRequest, Status> {
     let id = field::required("volume_id", &request.volume_id)?;
     field::path("target_path", &request.target_path)?;
-    let capability = Capability::parse(CAPABILITY, request.volume_capability.as_ref())?;
+    let capability = capability_on_this_node(settings, id, request.volume_capability.as_ref())?;
     let staging_path = &request.staging_target_path;
     if staging_path.is_empty() {
         return Err(Status::failed_precondition(
@@ -61,6 +61,23 @@ pub fn publish(
         ),
         stage: Some(common.stage(settings, capability)?),
     })
+}
+
+/// Each node has its own volume behind a `local-ebs://` id, so no access mode shares one.
+fn capability_on_this_node(
+    settings: &Settings,
+    id: &str,
+    capability: Option<&csi::VolumeCapability>,
+) -> Result<Capability, Status> {
+    let capability = Capability::parse(CAPABILITY, capability)?;
+    let mode = match capability.mode {
+        mode if !ebs::is_node_local_id(settings.backend, id) => mode,
+        Mode::MultiNodeMultiWriter => Mode::SingleNodeMultiWriter,
+        Mode::MultiNodeSingleWriter => Mode::SingleNodeWriter,
+        Mode::MultiNodeReaderOnly => Mode::SingleNodeReaderOnly,
+        mode => mode,
+    };
+    Ok(Capability { mode, ..capability })
 }
 
 impl CommonFields<'_> {

@@ -113,3 +113,23 @@ fn a_shim_relays_the_metrics_of_its_own_backends_volumes_only() {
         assert!(!metrics.0.contains(&format!("\"{}\"", other.id)), "{}", metrics.0);
     }
 }
+
+#[test]
+fn only_an_ebs_alias_may_have_a_filesystem_and_read_write_many() {
+    let node = Node::start();
+    let _disk = node.disk("vol-0abc", 32 * MIB);
+    let shim = node.shim("--backend ebs");
+    let shared = |id| shim.volume(id, Access::EXT4).with_mode(Mode::MultiNodeMultiWriter);
+    shared("vol-0abc").stage().refused(Code::FailedPrecondition, &["one node only"]);
+
+    let mut first = shared("local-ebs://dev/xvdbf");
+    first.publish_context.insert("volumeID".into(), "vol-0abc".into());
+    first.bring_up();
+    first.write(b"data");
+    let second = first.for_pod("second");
+    second.publish().unwrap();
+    second.assert_holds(b"data");
+    second.unpublish().unwrap();
+    first.tear_down();
+    node.assert_released();
+}
