@@ -2,12 +2,11 @@
 
 use blockagent_csi::csi;
 use blockagent_proto::v1;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use crate::agent::{Call, call_agent, logged};
 use crate::driver::Driver;
-use crate::settings::Expansion;
-use crate::translate::{ebs, field, reply, service_capabilities, stage};
+use crate::translate::{ebs, expand, field, reply, service_capabilities, stage};
 
 impl Driver {
     /// Validates the id and the path of a call that has no `publish_context`, and resolves a
@@ -32,6 +31,25 @@ impl Driver {
         let devices = call_agent!(call.list_devices(v1::ListDevicesRequest {}))?.devices;
         Ok(Some(backend.volume(ebs::volume_by_attach_name(&devices, id).unwrap_or(id))))
     }
+
+    async fn expand_at(
+        &self,
+        call: &Call<'_>,
+        request: &csi::NodeExpandVolumeRequest,
+        path: &str,
+    ) -> Result<v1::ExpandVolumeResponse, Status> {
+        let expand = expand::request(&self.settings, request)?;
+        let volume = self.volume_at(call, &request.volume_id, ("volume_path", path)).await?;
+        call_agent!(call.expand_volume(v1::ExpandVolumeRequest {
+            volume,
+            path: path.to_owned(),
+            ..expand
+        }))
+    }
+}
+
+fn is_not_found<T>(result: &Result<T, Status>) -> bool {
+    result.as_ref().is_err_and(|status| status.code() == Code::NotFound)
 }
 
 fn log_warnings(id: &str, warnings: &[String]) {
@@ -113,19 +131,15 @@ impl csi::node_server::Node for Driver {
         request: Request<csi::NodeExpandVolumeRequest>,
     ) -> Result<Response<csi::NodeExpandVolumeResponse>, Status> {
         let (call, request) = self.agent.begin(request);
-        let (id, path) = (request.volume_id, request.volume_path);
-        logged("NodeExpandVolume", &id, async {
-            field::map("secrets", &request.secrets)?;
-            let expand = v1::ExpandVolumeRequest {
-                size: field::range(request.capacity_range)?,
-                volume: self.volume_at(&call, &id, ("volume_path", &path)).await?,
-                path,
-                offline_only: self.settings.expansion == Expansion::Offline,
-                device_only: false,
-                retry: false,
-                node: self.settings.node_id.clone(),
-            };
-            let size = call_agent!(call.expand_volume(expand))?.size_bytes;
+        logged("NodeExpandVolume", &request.volume_id, async {
+            let mut grown = self.expand_at(&call, &request, &request.volume_path).await;
+            if let Some(path) = expand::fallback_path(&request).filter(|_| is_not_found(&grown)) {
+                let at_staging_path = self.expand_at(&call, &request, path).await;
+                if !is_not_found(&at_staging_path) {
+                    grown = at_staging_path;
+                }
+            }
+            let size = grown.map_err(|status| expand::failure(&request, status))?.size_bytes;
             Ok(csi::NodeExpandVolumeResponse { capacity_bytes: reply::saturating_i64(size) })
         })
         .await

@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 
+use rustix::fs::FileType;
+
 use super::request::Expand;
 use crate::backing::{HistoryKey, SizeComparison, SizeRange};
 use crate::device::DeviceNode;
-use crate::filesystem::{Filesystem, MountedFilesystem};
-use crate::mount::OpenMount;
+use crate::filesystem::{self, Filesystem, MountedFilesystem};
+use crate::mount::{OpenMount, PathState};
 use crate::volume::{Error, Outcome, Problem, Stack, Staged, Volume, growth, health, mounts};
 
 #[derive(Clone, Debug, Default)]
@@ -54,6 +56,15 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
 
     let layers_are_grown =
         stack.as_ref().map_or(Ok(true), |it| layers_are_grown(it, mount.as_ref()))?;
+    // Storage never shrinks, so after it has grown too far, asking for less would not help.
+    let check_room_for_filesystem = || match (&stack, &mount) {
+        (Some(stack), Some((filesystem, mount))) if size.current < size.wanted => {
+            let mounted = MountedFilesystem::new(*filesystem, mount, stack.top());
+            let grown = MountedFilesystem { device_size: size.wanted, ..mounted };
+            growth::check_room_for_metadata(volume, &grown)
+        }
+        _ => Ok(()),
+    };
     match decide(situation(&size, layers_are_grown, staged.as_ref(), want.offline_only)) {
         Step::Nothing => {
             // An agent that was killed just after growing the storage has not synced it.
@@ -62,6 +73,7 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
         }
         Step::RefuseReadOnly(why) => Err(Error::ReadOnlyGrowth(why)),
         Step::RefusePublished(target) => {
+            check_room_for_filesystem()?;
             backing.defer_growth(id, size.wanted)?;
             set_growth_deferred(volume, staged.as_mut(), true)?;
             let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -78,13 +90,14 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
         }
         Step::RefusePartition(partition) => Err(Error::PartitionNotGrown(partition)),
         Step::Grow => {
+            check_room_for_filesystem()?;
             // Kubelet asks for the filesystem's part only after a publish, when it is too late.
             if want.offline_only && want.device_only {
                 set_growth_deferred(volume, staged.as_mut(), true)?;
             }
             // The storage keeps its new size even if the rest fails. The next stage finishes it.
             backing.grow(id, size.wanted)?;
-            stack.iter().try_for_each(|stack| grow_layers(stack, mount.as_ref()))?;
+            stack.iter().try_for_each(|stack| grow_layers(stack, mount.as_ref(), want.size))?;
             if !want.device_only {
                 set_growth_deferred(volume, staged.as_mut(), false)?;
             }
@@ -112,6 +125,14 @@ fn find_staged(volume: Volume<'_>, want: &Expand) -> Result<Option<Staged>, Erro
     let mut staged = mounts::find_or_adopt(volume, at.as_ref())?;
     staged.iter_mut().for_each(|staged| mounts::drop_unmounted_targets(volume, staged));
     if let Some(at) = at.filter(|at| !staged.as_ref().is_some_and(|it| it.is_at(at.path()))) {
+        // Nothing is mounted at a raw volume's staging path, so an adopted record lacks that path.
+        if at.state()? == PathState::Entry(FileType::Directory) {
+            let found =
+                staged.clone().map_or_else(|| mounts::discover(volume), |it| Ok(Some(it)))?;
+            if found.is_some_and(|it| it.filesystem.is_none() && it.path.is_none()) {
+                return staged.map_or_else(|| mounts::adopt(volume), |it| Ok(Some(it)));
+            }
+        }
         // Someone else may have published it since it was recorded.
         mounts::discover_at(volume, at.path())?;
     }
@@ -138,10 +159,19 @@ fn layers_are_grown(
     Ok(MountedFilesystem::new(filesystem, mount, stack.top()).fills_device()?)
 }
 
-fn grow_layers(stack: &Stack<'_>, mount: Option<&(Filesystem, OpenMount)>) -> Result<(), Error> {
+fn grow_layers(
+    stack: &Stack<'_>,
+    mount: Option<&(Filesystem, OpenMount)>,
+    wanted: SizeRange,
+) -> Result<(), Error> {
     stack.refresh_sizes()?;
     if let Some((filesystem, mount)) = mount {
-        growth::grow_online(stack, *filesystem, mount)?;
+        match growth::grow_online(stack, *filesystem, mount) {
+            // The request has been lowered to what the filesystem can have, and now has.
+            Err(Error::Filesystem(filesystem::Error::AtLimit(limit)))
+                if wanted.required.is_some_and(|required| required <= limit.bytes) => {}
+            grown => grown?,
+        }
         stack.volume.backing.reallocate(stack.volume.id)?;
     }
     Ok(())

@@ -13,7 +13,7 @@ pub fn grow_online(
     filesystem: Filesystem,
     mount: &OpenMount,
 ) -> Result<(), Error> {
-    let Volume { id, backing, .. } = stack.volume;
+    let backing = stack.volume.backing;
     let mounted = MountedFilesystem::new(filesystem, mount, stack.top());
     if mounted.fills_device()? {
         return Ok(());
@@ -22,18 +22,26 @@ pub fn grow_online(
     if backing.history(stack.history_key())?.growth_failed_at_size == Some(size) {
         return Err(Error::GrowthFailedBefore(size));
     }
-    // The new metadata takes space in a sparse volume, and a write that fails midway does harm.
-    if let Some(available) = backing.free_bytes(id)? {
-        let needed = mounted.bytes_written_by_growth()?;
-        if needed > available {
-            return Err(backing::Error::NoRoom { needed, available }.into());
-        }
-    }
+    check_room_for_metadata(stack.volume, &mounted)?;
     let grown = mounted.grow_online();
     if matches!(grown, Err(filesystem::Error::DidNotGrow(..))) {
         record_failure(stack, size)?;
     }
     Ok(grown?)
+}
+
+/// The new metadata takes space in a sparse volume, and a write that fails midway does harm.
+pub fn check_room_for_metadata(
+    volume: Volume<'_>,
+    mounted: &MountedFilesystem<'_>,
+) -> Result<(), Error> {
+    if let Some(available) = volume.backing.free_bytes(volume.id)? {
+        let needed = mounted.bytes_written_by_growth()?;
+        if needed > available {
+            return Err(backing::Error::NoRoom { needed, available }.into());
+        }
+    }
+    Ok(())
 }
 
 /// For a filesystem that has just been unmounted cleanly. Fails only if that is left unfit to mount.

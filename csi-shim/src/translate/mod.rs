@@ -1,6 +1,7 @@
 //! Pure functions between CSI's messages and the agent's.
 
 pub mod ebs;
+pub mod expand;
 pub mod field;
 pub mod pool;
 pub mod reply;

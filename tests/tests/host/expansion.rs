@@ -346,7 +346,9 @@ fn an_expansion_of_what_is_not_there_or_cannot_fit_has_its_own_code() {
     node.assert_unchanged_by(|| {
         missing.controller_expand(GIB).refused(Code::NotFound, &[&missing.id]);
         missing.expand(GIB).refused(Code::NotFound, &[&missing.id]);
-        volume.for_pod("elsewhere").expand(GIB).refused(Code::NotFound, &["elsewhere"]);
+        let astray =
+            Volume { staging: volume.staging.join("other"), ..volume.for_pod("elsewhere") };
+        astray.expand(GIB).refused(Code::NotFound, &["elsewhere"]);
         volume.controller_expand(GIB).refused(Code::ResourceExhausted, &["pool"]);
     });
 }

@@ -148,9 +148,9 @@ fn a_growth_that_failed_is_not_tried_again_for_that_size_unless_root_asks() {
 fn an_online_growth_that_the_kernel_failed_is_not_tried_again_for_that_size() {
     let node = Node::start();
     let volume = crate::snapshots::volume_with_data(&node, Access::XFS, b"data");
-    // On the mount, the calls are two for its geometry, one to measure the work, and the growth.
+    // On the mount, the calls are two for its geometry, two to measure the work, and the growth.
     let fault =
-        format!("-P {} -e ioctl -e inject=ioctl:error=EIO:when=5", volume.staging.display());
+        format!("-P {} -e ioctl -e inject=ioctl:error=EIO:when=6", volume.staging.display());
     let trace = node.trace_agent(&fault);
     volume.expand(GIB).refused(Code::FailedPrecondition, &["did not grow", "input/output"]);
     assert_mentions(&trace.finish(), &["0x6e"]);

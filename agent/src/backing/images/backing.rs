@@ -187,7 +187,7 @@ impl Backing for ImagePool {
     fn defer_growth(&self, id: &VolumeId, size: u64) -> Result<(), Error> {
         let mut entry = self.existing_entry(id)?;
         if entry.size < size {
-            self.check_room_to_grow(&entry, size)?;
+            drop(self.reserve_growth(&self.open_for_reading(id, &entry)?, &entry, size)?);
             self.update_record(id, &mut entry, |record| record.pending_size_bytes = Some(size))?;
         }
         Ok(())

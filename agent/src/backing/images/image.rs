@@ -4,11 +4,12 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
+use rustix::io::Errno;
 
 use super::ImagePool;
 use super::error::{ImageError, write_error};
-use super::space::SpaceNeeded;
+use super::space::{Reservation, SpaceNeeded};
 use crate::backing::{Error, PoolEntry};
 use crate::crash;
 use crate::id::VolumeId;
@@ -85,9 +86,19 @@ impl ImagePool {
         }
     }
 
-    /// Fails as [`Self::grow_image`] would for lack of space.
-    pub(super) fn check_room_to_grow(&self, entry: &PoolEntry, size: u64) -> Result<(), Error> {
-        self.reserve_space(space_to_grow(entry, size)).map(drop)
+    /// Holds the space for a growth. Fails if the pool has no room, or allows no file so large.
+    pub(super) fn reserve_growth(
+        &self,
+        image: &File,
+        entry: &PoolEntry,
+        size: u64,
+    ) -> Result<Reservation<'_>, Error> {
+        let reservation = self.reserve_space(space_to_grow(entry, size))?;
+        // A seek beyond the filesystem's largest file fails as a growth would, and changes nothing.
+        match seek(image, SeekFrom::Start(size)) {
+            Err(Errno::INVAL) => Err(Error::TooLarge(size)),
+            _ => Ok(reservation),
+        }
     }
 
     /// Makes the image at least `size` long, and clears a pending size that this covers.
@@ -99,7 +110,7 @@ impl ImagePool {
     ) -> Result<(), Error> {
         let image = self.open_for_writing(id, entry)?;
         if size > entry.size {
-            let mut reservation = self.reserve_space(space_to_grow(entry, size))?;
+            let mut reservation = self.reserve_growth(&image, entry, size)?;
             // Truncating frees what was allocated beyond the end.
             let undo = |_: &Error| drop(image.set_len(entry.size));
             resize(&image, size, entry.record.preallocated).inspect_err(undo)?;

@@ -2,6 +2,7 @@
 
 mod api_server;
 mod ebs_node;
+mod node_expand;
 mod probe;
 mod registration;
 pub mod relay;
