@@ -39,6 +39,7 @@ pub fn snapshot(report: &Report) -> api::Snapshot {
         name: record.name.clone(),
         source_volume_id: text(record.source.as_ref()),
         size_bytes: record.size_bytes,
+        requested_bytes: record.request_for(record.size_bytes),
         allocated_bytes: *allocated,
         created_unix_seconds: record.created_unix_seconds.cast_signed(),
         access: Some(access(record.purpose)),

@@ -40,7 +40,7 @@ fn code(error: &Error) -> Code {
             Code::AlreadyExists
         }
         UnlikeSource { .. } => Code::InvalidArgument,
-        SmallerThanSource(_) => Code::OutOfRange,
+        SmallerThanSource(_) | LimitBelowMinimum { .. } => Code::OutOfRange,
         TooManyTargets(_) => Code::ResourceExhausted,
         NotGrown { .. } | Stopping | NoAnswer => Code::Unavailable,
         PublishConflictsWithStage(_)

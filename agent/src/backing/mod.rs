@@ -17,7 +17,7 @@ pub use backings::Backings;
 pub use error::{Error, Unavailable};
 pub use pool::{COPY_SAMPLE_BYTES, Draft, Features, Pool, Progress, Source};
 pub use record::{ObjectName, PoolEntry, Purpose, Record};
-pub use size::{SizeComparison, SizeRange};
+pub use size::{NewSize, SizeComparison, SizeRange};
 pub use space::{Reserve, Space};
 
 use crate::device::{BlockDevice, DeviceNode};
@@ -133,9 +133,9 @@ pub trait Backing: Send + Sync {
         range: SizeRange,
     ) -> Result<SizeComparison, Error>;
 
-    /// Returns once the storage durably has at least `size` bytes. Storage that someone else grows
+    /// Returns once the storage durably has at least this size. Storage that someone else grows
     /// keeps the default, and has [`Self::compare_size`] report it as short until then.
-    fn grow(&self, _id: &VolumeId, _size: u64) -> Result<(), Error> {
+    fn grow(&self, _id: &VolumeId, _size: NewSize) -> Result<(), Error> {
         Ok(())
     }
 
@@ -145,7 +145,7 @@ pub trait Backing: Send + Sync {
     }
 
     /// Records a size that the volume is to get once it is no longer published.
-    fn defer_growth(&self, _id: &VolumeId, _size: u64) -> Result<(), Error> {
+    fn defer_growth(&self, _id: &VolumeId, _size: NewSize) -> Result<(), Error> {
         Ok(())
     }
 

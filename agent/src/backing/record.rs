@@ -1,7 +1,10 @@
 //! What a pool records about each of its volumes and snapshots.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
+use super::size::likely_request;
 use crate::filesystem::{Filesystem, History};
 use crate::id::VolumeId;
 use crate::store;
@@ -33,6 +36,26 @@ pub struct Record {
     pub history: History,
     /// A size that was refused while the volume was published.
     pub pending_size_bytes: Option<u64>,
+    /// What was asked for before rounding, by the size that it led to. An entry is written before
+    /// the storage gets its size, and means nothing until then. Earlier releases ignore or drop it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub requested_bytes: BTreeMap<u64, u64>,
+}
+
+impl Record {
+    /// What was asked for when it got `size`. A guess if an earlier release gave it that size.
+    pub fn request_for(&self, size: u64) -> u64 {
+        self.requested_bytes.get(&size).copied().unwrap_or_else(|| likely_request(size))
+    }
+
+    /// Notes the request behind a growth from `current` to `size`, and drops those that have lapsed.
+    pub fn note_growth(&mut self, current: u64, size: u64, requested: u64) {
+        let in_use = [Some(self.size_bytes), Some(current), self.pending_size_bytes, Some(size)];
+        self.requested_bytes.retain(|&size, _| in_use.contains(&Some(size)));
+        // A later step of the same growth may ask for the rounded size.
+        let noted = self.requested_bytes.entry(size).or_insert(requested);
+        *noted = requested.min(*noted);
+    }
 }
 
 impl store::Format for Record {

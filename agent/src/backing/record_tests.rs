@@ -30,6 +30,7 @@ prop_compose! {
             source: source.map(VolumeId::new),
             history: History { used, growth_unfinished, formatting: filesystem.flatten().map(intent), growth_failed_at_size: pending_size_bytes },
             pending_size_bytes,
+            requested_bytes: pending_size_bytes.map(|it| (size_bytes, it)).into_iter().collect(),
         }
     }
 }

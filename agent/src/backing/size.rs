@@ -22,6 +22,24 @@ impl SizeRange {
     }
 }
 
+/// Guesses what was asked for when a volume got `size`: a multiple of 10 MB if one rounds up to it,
+/// as `100M` and `1G` do. A guess that is too low does no harm, since it leads to the same size.
+pub(super) fn likely_request(size: u64) -> u64 {
+    let decimal = size - size % 10_000_000;
+    let is_likely =
+        !size.is_multiple_of(1 << 30) && SizeRange::default().fit(decimal) == Some(size);
+    if is_likely { decimal } else { size }
+}
+
+/// A size for a volume to grow to.
+#[derive(Clone, Copy, Debug)]
+pub struct NewSize {
+    /// As the backing rounds it.
+    pub bytes: u64,
+    /// As it was asked for, if it was.
+    pub requested: Option<u64>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct SizeComparison {
     /// The size of the staged device or, if there is none, of the storage.
@@ -48,5 +66,14 @@ mod tests {
         assert_eq!(fit(5000, Some(9000)), Some(8192));
         assert_eq!(fit(5000, Some(5000)), None);
         assert_eq!(fit(0, None), None);
+    }
+
+    #[test]
+    fn the_usual_requests_are_guessed_from_the_sizes_that_they_led_to() {
+        let decimal = [50, 100, 250, 500, 1000, 1500, 2000, 10_000, 125_000].map(|n| n * 1_000_000);
+        let binary = [1, 16, 32, 64, 100, 128, 256, 400, 500, 512, 1024, 10_240].map(|n| n << 20);
+        for request in decimal.into_iter().chain(binary) {
+            assert_eq!(likely_request(SizeRange::default().fit(request).unwrap()), request);
+        }
     }
 }

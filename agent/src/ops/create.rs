@@ -1,7 +1,7 @@
 //! Creating volumes and snapshots, empty or as copies.
 
 use super::request::Create;
-use crate::backing::{self, PoolEntry, Progress, Purpose, Record, Source};
+use crate::backing::{self, PoolEntry, Progress, Purpose, Record, SizeRange, Source};
 use crate::filesystem::{Evidence, Filesystem, History, Policy, Refusal, Verdict, verdict};
 use crate::id::VolumeId;
 use crate::store::unix_seconds;
@@ -23,11 +23,16 @@ pub fn create(
     let inherited = source.as_ref().map(|source| &source.entry.record);
     let purpose =
         want.purpose.or(inherited.map(|it| it.purpose)).unwrap_or(Purpose::Filesystem(None));
-    let size = choose_size(want, source.as_ref().map(|source| source.entry.size))?;
+    let mut size = choose_size(want.size, source.as_ref().map(|source| &source.entry))?;
+    let inherited_request = source.as_ref().map(|it| it.entry.record.request_for(it.entry.size));
+    let requested = want.size.required.or(inherited_request).unwrap_or(size);
     if let Purpose::Filesystem(filesystem) = purpose {
         // What the source was created for may not be what it came to hold.
-        let is_asked = want.purpose.is_some();
-        check_filesystem(filesystem.filter(|_| is_asked), size, source.as_ref())?;
+        let wanted = filesystem.filter(|_| want.purpose.is_some());
+        match source.as_ref().filter(|source| source.entry.record.history.used) {
+            Some(source) => check_same_filesystem(wanted, source)?,
+            None => size = raise_to_minimum(size, wanted.unwrap_or_default(), want.size)?,
+        }
     }
     let record = Record {
         name: want.name.clone(),
@@ -43,6 +48,7 @@ pub fn create(
         claim: want.claim.clone(),
         history: inherited.map_or(History::default(), |source| source.history),
         pending_size_bytes: None,
+        requested_bytes: [(size, requested)].into(),
     };
     build(volume, record, source, progress)
 }
@@ -61,14 +67,16 @@ pub fn snapshot(
         return Err(Error::NoSuchSource(source_id.clone()));
     }
     let source = open_source(snapshot.shared.get(source_id))?;
+    let size = source.entry.size;
     let record = Record {
         name: name.into(),
         created_unix_seconds: unix_seconds(),
-        size_bytes: source.entry.size,
+        size_bytes: size,
         preallocated: false,
         source: Some(source_id.clone()),
         claim: None,
         pending_size_bytes: None,
+        requested_bytes: [(size, source.entry.record.request_for(size))].into(),
         ..source.entry.record.clone()
     };
     build(snapshot, record, Some(source), progress)
@@ -111,15 +119,8 @@ fn build(
     Ok(Outcome::changed(true).with_value(draft.commit()?))
 }
 
-/// Fails if a new volume is too small for its filesystem, or if a copy would hold another one.
-fn check_filesystem(
-    wanted: Option<Filesystem>,
-    size: u64,
-    source: Option<&Source>,
-) -> Result<(), Error> {
-    let Some(source) = source.filter(|source| source.entry.record.history.used) else {
-        return Ok(wanted.unwrap_or_default().check_size(size)?);
-    };
+/// Fails if the source holds another filesystem than its copy is asked to have.
+fn check_same_filesystem(wanted: Option<Filesystem>, source: &Source) -> Result<(), Error> {
     // Anything else that is wrong with it is for a stage to find.
     let evidence = wanted.and_then(|_| Evidence::gather(&source.file, None).ok());
     match evidence.map(|evidence| verdict(&evidence, Policy { wanted, ..Policy::default() })) {
@@ -130,21 +131,31 @@ fn check_filesystem(
     }
 }
 
-/// `source` is the size of what is copied, if anything is.
-fn choose_size(want: &Create, source: Option<u64>) -> Result<u64, Error> {
-    let range = want.size;
+/// The size, or else the first whole MiB above it that the filesystem can be made on.
+fn raise_to_minimum(mut size: u64, filesystem: Filesystem, range: SizeRange) -> Result<u64, Error> {
+    while filesystem.check_size(size).is_err() {
+        size = (size + 1).next_multiple_of(1 << 20);
+    }
+    match range.allows(size) {
+        true => Ok(size),
+        false => Err(Error::LimitBelowMinimum { filesystem, minimum: size }),
+    }
+}
+
+/// `source` is what is copied, if anything is. Whatever request was enough for it is enough for a copy.
+fn choose_size(range: SizeRange, source: Option<&PoolEntry>) -> Result<u64, Error> {
     let no_size_fits = |bytes| Error::from(backing::Error::NoSizeFits(bytes));
     match (range.required, source) {
-        (Some(required), Some(source)) if range.fit(required).is_none_or(|size| size < source) => {
-            Err(if required < source {
-                Error::SmallerThanSource(source)
-            } else {
-                no_size_fits(required)
-            })
+        (Some(required), Some(source)) if required <= source.size => {
+            let is_enough = required >= source.record.request_for(source.size);
+            let rounded = range.fit(required).filter(|&size| size >= source.size);
+            rounded
+                .or((is_enough && range.allows(source.size)).then_some(source.size))
+                .ok_or(Error::SmallerThanSource(source.size))
         }
         (Some(required), _) => range.fit(required).ok_or(no_size_fits(required)),
-        (None, Some(source)) if range.allows(source) => Ok(source),
-        (None, Some(source)) => Err(Error::SmallerThanSource(source)),
+        (None, Some(source)) if range.allows(source.size) => Ok(source.size),
+        (None, Some(source)) => Err(Error::SmallerThanSource(source.size)),
         (None, None) => {
             let largest =
                 range.limit.map_or(DEFAULT_SIZE, |limit| DEFAULT_SIZE.min(limit - limit % 4096));
@@ -157,7 +168,10 @@ fn choose_size(want: &Create, source: Option<u64>) -> Result<u64, Error> {
 fn difference(entry: &PoolEntry, want: &Create) -> Option<&'static str> {
     let (record, range) = (&entry.record, want.size);
     let is_its_size = |size| size == record.size_bytes || size == entry.size;
-    let same_size = range.required.is_none_or(|it| range.fit(it).is_some_and(is_its_size));
+    let led_to_its_size = record.request_for(record.size_bytes)..=record.size_bytes;
+    let same_size = range.required.is_none_or(|required| {
+        led_to_its_size.contains(&required) || range.fit(required).is_some_and(is_its_size)
+    });
     let same_purpose = match (want.purpose, record.purpose) {
         (None, _) | (Some(Purpose::Filesystem(None)), Purpose::Filesystem(_)) => true,
         (Some(Purpose::Filesystem(Some(wanted))), Purpose::Filesystem(made)) => {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use rustix::fs::FileType;
 
 use super::request::Expand;
-use crate::backing::{HistoryKey, SizeComparison, SizeRange};
+use crate::backing::{HistoryKey, NewSize, SizeComparison, SizeRange};
 use crate::device::DeviceNode;
 use crate::filesystem::{self, Filesystem, MountedFilesystem};
 use crate::mount::{OpenMount, PathState};
@@ -48,6 +48,7 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
     };
     let device = stack.as_ref().map(|stack| &stack.top().node);
     let size = backing.compare_size(id, device, want.size)?;
+    let new_size = NewSize { bytes: size.wanted, requested: want.size.required };
     if want.retry {
         backing.clear_failed_growth(
             staged.as_ref().map_or(HistoryKey { id, file: None }, Staged::history_key),
@@ -68,13 +69,13 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
     match decide(situation(&size, layers_are_grown, staged.as_ref(), want.offline_only)) {
         Step::Nothing => {
             // An agent that was killed just after growing the storage has not synced it.
-            backing.grow(id, size.wanted)?;
+            backing.grow(id, new_size)?;
             Ok(Outcome::changed(false).with_value(size.current))
         }
         Step::RefuseReadOnly(why) => Err(Error::ReadOnlyGrowth(why)),
         Step::RefusePublished(target) => {
             check_room_for_filesystem()?;
-            backing.defer_growth(id, size.wanted)?;
+            backing.defer_growth(id, new_size)?;
             set_growth_deferred(volume, staged.as_mut(), true)?;
             let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
             Err(Error::GrowthNeedsUnpublish {
@@ -96,7 +97,7 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
                 set_growth_deferred(volume, staged.as_mut(), true)?;
             }
             // The storage keeps its new size even if the rest fails. The next stage finishes it.
-            backing.grow(id, size.wanted)?;
+            backing.grow(id, new_size)?;
             stack.iter().try_for_each(|stack| grow_layers(stack, mount.as_ref(), want.size))?;
             if !want.device_only {
                 set_growth_deferred(volume, staged.as_mut(), false)?;

@@ -66,6 +66,11 @@ pub enum Error {
 
     #[error("it would be smaller than its source, which has {0} bytes. Ask for at least that")]
     SmallerThanSource(u64),
+    #[error(
+        "{filesystem} needs at least {}, which is over the size limit. Raise the limit, or ask for \
+         another filesystem", Size(*minimum)
+    )]
+    LimitBelowMinimum { filesystem: filesystem::Filesystem, minimum: u64 },
     #[error("it cannot grow, as it is {0}. Stage it writable")]
     ReadOnlyGrowth(&'static str),
     #[error(

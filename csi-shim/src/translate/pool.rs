@@ -19,7 +19,9 @@ pub fn create(
     reject_mutable_parameters(&request.mutable_parameters)?;
     let create = v1::CreateVolumeRequest {
         name: field::name(&request.name)?,
-        access: Some(v1::Access { r#type: Some(common_access(&request.volume_capabilities)?) }),
+        access: Some(v1::Access {
+            r#type: Some(common_access(&request.volume_capabilities, &request.parameters)?),
+        }),
         size: field::range(request.capacity_range)?,
         preallocate: preallocate(&request.parameters)?,
         source: request.volume_content_source.as_ref().map(content_source).transpose()?,
@@ -50,7 +52,10 @@ fn includes_this_node(settings: &Settings, topology: &csi::Topology) -> bool {
 
 /// Returns the access type that satisfies all of `capabilities`. Mount flags are left out, since
 /// each NodeStageVolume brings its own.
-fn common_access(capabilities: &[csi::VolumeCapability]) -> Result<access::Type, Status> {
+fn common_access(
+    capabilities: &[csi::VolumeCapability],
+    parameters: &Map,
+) -> Result<access::Type, Status> {
     let mut uses = Vec::new();
     for capability in capabilities {
         let capability = Capability::parse(CAPABILITIES, Some(capability))?;
@@ -68,10 +73,29 @@ fn common_access(capabilities: &[csi::VolumeCapability]) -> Result<access::Type,
     Ok(match common {
         None => access::Type::Block(v1::BlockAccess {}),
         Some(filesystem) => access::Type::Filesystem(v1::FilesystemAccess {
-            filesystem: filesystem.into(),
+            filesystem: with_fs_type_parameter(filesystem, parameters)?.into(),
             mount_options: Vec::new(),
         }),
     })
+}
+
+/// The old name of `csi.storage.k8s.io/fstype`, which the provisioner takes in any letter case.
+fn is_fs_type_key(key: &str) -> bool {
+    key.eq_ignore_ascii_case("fsType")
+}
+
+/// The provisioner puts the parameter in the capabilities too, but another caller may not.
+fn with_fs_type_parameter(mut asked: Filesystem, parameters: &Map) -> Result<Filesystem, Status> {
+    for (key, value) in parameters.iter().filter(|(key, _)| is_fs_type_key(key)) {
+        let field = format!("parameters.{key}");
+        let named = volume_capability::parse_filesystem(&field, value)?;
+        if !are_compatible(Some(asked), Some(named)) {
+            let problem = format!("is {}, but another filesystem is asked for too", quote(value));
+            return Err(invalid(&field, format!("{problem}; choose one")));
+        }
+        asked = asked.max(named);
+    }
+    Ok(asked)
 }
 
 /// `None` is raw block.
@@ -80,9 +104,13 @@ fn are_compatible(a: Option<Filesystem>, b: Option<Filesystem>) -> bool {
 }
 
 /// A misspelled key would otherwise give a volume that silently lacks what was asked for.
-fn reject_unknown_parameters(parameters: &Map, known: &[&str], fix: &str) -> Result<(), Status> {
+fn reject_unknown_parameters(
+    parameters: &Map,
+    is_ours: fn(&str) -> bool,
+    fix: &str,
+) -> Result<(), Status> {
     field::map("parameters", parameters)?;
-    let is_known = |key: &str| known.contains(&key) || key.starts_with("csi.storage.k8s.io/");
+    let is_known = |key: &str| is_ours(key) || key.starts_with("csi.storage.k8s.io/");
     match parameters.keys().filter(|key| !is_known(key)).min() {
         Some(key) => {
             Err(invalid("parameters", format!("has the unknown key {}; {fix}", quote(key))))
@@ -93,7 +121,7 @@ fn reject_unknown_parameters(parameters: &Map, known: &[&str], fix: &str) -> Res
 
 fn preallocate(parameters: &Map) -> Result<bool, Status> {
     let fix = "use only preallocate, and csi.storage.k8s.io/fstype for the filesystem";
-    reject_unknown_parameters(parameters, &["preallocate"], fix)?;
+    reject_unknown_parameters(parameters, |key| key == "preallocate" || is_fs_type_key(key), fix)?;
     field::boolean("parameters", parameters, "preallocate")
 }
 
@@ -159,7 +187,10 @@ fn check_compatible(
     request: &csi::ValidateVolumeCapabilitiesRequest,
 ) -> Result<(), Status> {
     reject_mutable_parameters(&request.mutable_parameters)?;
-    let asked = volume_capability::filesystem_of(&common_access(&request.volume_capabilities)?);
+    let asked = volume_capability::filesystem_of(&common_access(
+        &request.volume_capabilities,
+        &request.parameters,
+    )?);
     let has = volume.access.as_ref().and_then(|access| access.r#type.as_ref());
     if !has.is_some_and(|has| are_compatible(volume_capability::filesystem_of(has), asked)) {
         let problem = "ask for a use that the volume was not made for; see blockctl volumes";
@@ -217,7 +248,7 @@ pub fn snapshot(request: &csi::CreateSnapshotRequest) -> Result<v1::CreateSnapsh
     field::map("secrets", &request.secrets)?;
     reject_unknown_parameters(
         &request.parameters,
-        &[],
+        |_| false,
         "remove it, as snapshots take no parameters",
     )?;
     Ok(v1::CreateSnapshotRequest {

@@ -81,10 +81,14 @@ pub fn volume(settings: &Settings, volume: &v1::Volume) -> csi::Volume {
 
 pub fn snapshot(snapshot: &v1::Snapshot) -> csi::Snapshot {
     let created = prost_types::Timestamp { seconds: snapshot.created_unix_seconds, nanos: 0 };
+    // The provisioner refuses to restore into a claim that asks for less than this. An earlier
+    // release of the agent leaves `requested_bytes` at zero.
+    let size =
+        if snapshot.requested_bytes == 0 { snapshot.size_bytes } else { snapshot.requested_bytes };
     csi::Snapshot {
         snapshot_id: snapshot.id.clone(),
         source_volume_id: snapshot.source_volume_id.clone(),
-        size_bytes: saturating_i64(snapshot.size_bytes),
+        size_bytes: saturating_i64(size),
         creation_time: Some(created),
         ready_to_use: snapshot.problems.iter().all(|problem| problem.severity() != Severity::Error),
         group_snapshot_id: String::new(),

@@ -79,17 +79,18 @@ pub fn filesystem_of(access: &access::Type) -> Option<Filesystem> {
     }
 }
 
+pub fn parse_filesystem(field: &str, name: &str) -> Result<Filesystem, Status> {
+    match name.to_ascii_lowercase().as_str() {
+        "" => Ok(Filesystem::Unspecified),
+        "ext4" => Ok(Filesystem::Ext4),
+        "ext3" => Ok(Filesystem::Ext3),
+        "xfs" => Ok(Filesystem::Xfs),
+        _ => Err(invalid(field, format!("is {}; use ext4, ext3 or xfs", field::quote(name)))),
+    }
+}
+
 fn filesystem_access(field: &str, mount: &MountVolume) -> Result<v1::FilesystemAccess, Status> {
-    let filesystem = match mount.fs_type.to_ascii_lowercase().as_str() {
-        "" => Filesystem::Unspecified,
-        "ext4" => Filesystem::Ext4,
-        "ext3" => Filesystem::Ext3,
-        "xfs" => Filesystem::Xfs,
-        _ => {
-            let problem = format!("is {}; use ext4, ext3 or xfs", field::quote(&mount.fs_type));
-            return Err(invalid(&format!("{field}.mount.fs_type"), problem));
-        }
-    };
+    let filesystem = parse_filesystem(&format!("{field}.mount.fs_type"), &mount.fs_type)?;
     field::list(&format!("{field}.mount.mount_flags"), &mount.mount_flags)?;
     if !mount.volume_mount_group.is_empty() {
         let problem = "is not supported; leave it empty, and kubelet applies fsGroup itself";

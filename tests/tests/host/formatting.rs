@@ -253,8 +253,9 @@ fn a_feature_is_turned_off_only_in_a_mkfs_that_knows_it(
 #[test]
 fn a_volume_too_small_for_its_filesystem_is_refused_with_the_minimum() {
     let node = Node::start();
-    let small = node.local().create("small", 100 * MIB, Access::XFS);
-    small.refused(Code::OutOfRange, &["xfs", "300 MiB"]);
+    let mut small = Csi::create_request(Source::Empty, "small", 100 * MIB, Access::XFS);
+    small.capacity_range.as_mut().unwrap().limit_bytes = 200 * MIB as i64;
+    node.local().create_with(small).refused(Code::OutOfRange, &["xfs", "300 MiB"]);
     let disk = node.disk("data", 100 * MIB);
     let blank = disk.digest();
     node.disks().volume("data", Access::XFS).stage().refused(Code::OutOfRange, &["300 MiB"]);

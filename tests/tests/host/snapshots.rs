@@ -210,7 +210,10 @@ fn a_copy_cannot_be_asked_to_have_another_filesystem() {
     let source = node.local().create("source", 32 * MIB, Access::EXT4).unwrap();
     let copy =
         |size| node.local().create_from(Source::Volume(&source.id), "copy", size, Access::XFS);
-    copy(32 * MIB).refused(Code::OutOfRange, &["300 MiB"]);
+    // A source that was never used holds no filesystem yet.
+    let blank = copy(32 * MIB).unwrap();
+    assert_eq!(node.inspect(&blank.id).size_bytes, 300 * MIB);
+    blank.delete().unwrap();
     source.stage().unwrap();
     copy(320 * MIB).refused(Code::InvalidArgument, &["ext4", "xfs"]);
 }

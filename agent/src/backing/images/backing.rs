@@ -2,8 +2,8 @@
 
 use super::{ImagePool, image};
 use crate::backing::{
-    AttachRequest, Attached, Backing, Error, Fault, FreeSpace, HistoryKey, PoolEntry, Progress,
-    Properties, ResetRequest, SizeComparison, SizeRange, Space, USED_FLAG_FINDING,
+    AttachRequest, Attached, Backing, Error, Fault, FreeSpace, HistoryKey, NewSize, PoolEntry,
+    Progress, Properties, ResetRequest, SizeComparison, SizeRange, Space, USED_FLAG_FINDING,
 };
 use crate::device::{BlockDevice, DeviceNode, loops};
 use crate::filesystem::{Evidence, History, Intent};
@@ -30,8 +30,9 @@ impl Backing for ImagePool {
                 let what = "btrfs needs free space for each overwrite of its image";
                 warnings.push(format!("{what}: {error}"));
             }
-            if let Some(size) = entry.record.pending_size_bytes
-                && let Err(error) = self.grow_image(id, &mut entry, size)
+            if let Some(bytes) = entry.record.pending_size_bytes
+                && let Err(error) =
+                    self.grow_image(id, &mut entry, NewSize { bytes, requested: None })
             {
                 warnings.push(format!("the volume keeps its old size: {error}"));
             }
@@ -176,7 +177,7 @@ impl Backing for ImagePool {
         })
     }
 
-    fn grow(&self, id: &VolumeId, size: u64) -> Result<(), Error> {
+    fn grow(&self, id: &VolumeId, size: NewSize) -> Result<(), Error> {
         self.grow_image(id, &mut self.existing_entry(id)?, size)
     }
 
@@ -184,11 +185,15 @@ impl Backing for ImagePool {
         loops::refresh_size(device)
     }
 
-    fn defer_growth(&self, id: &VolumeId, size: u64) -> Result<(), Error> {
+    fn defer_growth(&self, id: &VolumeId, size: NewSize) -> Result<(), Error> {
         let mut entry = self.existing_entry(id)?;
-        if entry.size < size {
+        let (current, NewSize { bytes: size, requested }) = (entry.size, size);
+        if current < size {
             drop(self.reserve_growth(&self.open_for_reading(id, &entry)?, &entry, size)?);
-            self.update_record(id, &mut entry, |record| record.pending_size_bytes = Some(size))?;
+            self.update_record(id, &mut entry, |record| {
+                record.pending_size_bytes = Some(size);
+                record.note_growth(current, size, requested.unwrap_or(size));
+            })?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use super::ImagePool;
 use super::error::{ImageError, write_error};
 use super::space::{Reservation, SpaceNeeded};
-use crate::backing::{Error, PoolEntry};
+use crate::backing::{Error, NewSize, PoolEntry};
 use crate::crash;
 use crate::id::VolumeId;
 use crate::sys::{Failure, IoContext, extents, if_exists};
@@ -106,11 +106,15 @@ impl ImagePool {
         &self,
         id: &VolumeId,
         entry: &mut PoolEntry,
-        size: u64,
+        NewSize { bytes: size, requested }: NewSize,
     ) -> Result<(), Error> {
         let image = self.open_for_writing(id, entry)?;
         if size > entry.size {
             let mut reservation = self.reserve_growth(&image, entry, size)?;
+            if let Some(requested) = requested {
+                let current = entry.size;
+                self.update_record(id, entry, |it| it.note_growth(current, size, requested))?;
+            }
             // Truncating frees what was allocated beyond the end.
             let undo = |_: &Error| drop(image.set_len(entry.size));
             resize(&image, size, entry.record.preallocated).inspect_err(undo)?;

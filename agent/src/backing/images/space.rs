@@ -205,6 +205,7 @@ mod tests {
             claim: None,
             history: Default::default(),
             pending_size_bytes: None,
+            requested_bytes: Default::default(),
         };
         let entry = PoolEntry { record, size: GIB, allocated: 0 };
         reservation.commit(&VolumeId::for_pool_volume("data"), &entry);

@@ -19,7 +19,7 @@ fn node(name: &str) -> csi::Topology {
 
 #[test]
 fn a_bad_create_is_refused_by_field() {
-    let cases: [Spoiler<csi::CreateVolumeRequest>; 12] = [
+    let cases: [Spoiler<csi::CreateVolumeRequest>; 14] = [
         (|r| r.name.clear(), "name"),
         (|r| r.name = "a\x1b[2J".into(), "control character"),
         (|r| r.volume_capabilities.clear(), "volume_capabilities"),
@@ -30,6 +30,8 @@ fn a_bad_create_is_refused_by_field() {
         (|r| r.capacity_range = range(2, 1), "limit_bytes"),
         (|r| r.parameters = map(&[("prealocate", "true")]), "prealocate"),
         (|r| r.parameters = map(&[("preallocate", "1")]), "preallocate"),
+        (|r| r.parameters = map(&[("fsType", "ext4")]), "parameters.fsType"),
+        (|r| r.parameters = map(&[("fstype", "zfs")]), "use ext4, ext3 or xfs"),
         (|r| r.mutable_parameters = map(&[("iops", "1")]), "mutable_parameters"),
         (|r| r.volume_content_source = Some(Default::default()), "volume_content_source"),
     ];

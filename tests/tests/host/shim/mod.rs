@@ -1,6 +1,7 @@
 //! The shim's own work: its sockets, its registration, and its stand-in for the EBS node plugin.
 
 mod api_server;
+mod claims;
 mod ebs_node;
 mod node_expand;
 mod probe;
