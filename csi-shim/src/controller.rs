@@ -6,8 +6,9 @@ use tonic::{Request, Response, Status};
 
 use crate::agent::{Call, call_agent, logged};
 use crate::driver::Driver;
+use crate::health;
 use crate::settings::Backend;
-use crate::translate::{field, pool, reply, service_capabilities};
+use crate::translate::{self, field, pool, reply, service_capabilities};
 
 async fn inspect(call: &Call<'_>, id: &str) -> Result<v1::Volume, Status> {
     let volume = Some(Backend::Local.volume(field::required("volume_id", id)?));
@@ -67,7 +68,7 @@ impl csi::controller_server::Controller for Driver {
         let entries = page.volumes.iter().map(|volume| csi::list_volumes_response::Entry {
             volume: Some(reply::volume(&self.settings, volume)),
             status: Some(csi::list_volumes_response::VolumeStatus {
-                volume_condition: Some(reply::condition(&volume.problems)),
+                volume_condition: reply::condition(&self.settings, &volume.problems),
                 ..Default::default()
             }),
         });
@@ -84,10 +85,32 @@ impl csi::controller_server::Controller for Driver {
         Ok(Response::new(csi::ControllerGetVolumeResponse {
             volume: Some(reply::volume(&self.settings, &volume)),
             status: Some(csi::controller_get_volume_response::VolumeStatus {
-                volume_condition: Some(reply::condition(&volume.problems)),
+                volume_condition: reply::condition(&self.settings, &volume.problems),
                 ..Default::default()
             }),
         }))
+    }
+
+    async fn controller_get_volume_health(
+        &self,
+        request: Request<csi::ControllerGetVolumeHealthRequest>,
+    ) -> Result<Response<csi::ControllerGetVolumeHealthResponse>, Status> {
+        translate::health::check_served(&self.settings)?;
+        let (call, request) = self.agent.begin(request);
+        let id = field::required("volume_id", &request.volume_id)?;
+        field::map("secrets", &request.secrets)?;
+        let problems = health::problems(&call, Backend::Local.volume(id), "").await?;
+        let volume_health = Some(translate::health::volume(id, &problems));
+        Ok(Response::new(csi::ControllerGetVolumeHealthResponse { volume_health }))
+    }
+
+    async fn controller_list_volume_health(
+        &self,
+        request: Request<csi::ControllerListVolumeHealthRequest>,
+    ) -> Result<Response<csi::ControllerListVolumeHealthResponse>, Status> {
+        translate::health::check_served(&self.settings)?;
+        let (call, request) = self.agent.begin(request);
+        health::list(&call, request).await.map(Response::new)
     }
 
     async fn get_capacity(
@@ -128,8 +151,9 @@ impl csi::controller_server::Controller for Driver {
     ) -> Result<Response<csi::CreateSnapshotResponse>, Status> {
         let (call, request) = self.agent.begin(request);
         logged("CreateSnapshot", &request.name, async {
-            let created = call_agent!(call.create_snapshot(pool::snapshot(&request)?))?;
-            let snapshot = reply::snapshot(&reply::required(created.snapshot)?);
+            let created =
+                call_agent!(call.create_snapshot(pool::snapshot(&self.settings, &request)?))?;
+            let snapshot = reply::snapshot(&self.settings, &reply::required(created.snapshot)?);
             Ok(csi::CreateSnapshotResponse { snapshot: Some(snapshot) })
         })
         .await
@@ -164,7 +188,7 @@ impl csi::controller_server::Controller for Driver {
             page_token: request.starting_token,
         }))?;
         let entries = page.snapshots.iter().map(|snapshot| csi::list_snapshots_response::Entry {
-            snapshot: Some(reply::snapshot(snapshot)),
+            snapshot: Some(reply::snapshot(&self.settings, snapshot)),
         });
         let (entries, next_token) = (entries.collect(), page.next_page_token);
         Ok(Response::new(csi::ListSnapshotsResponse { entries, next_token }))
@@ -181,7 +205,9 @@ impl csi::controller_server::Controller for Driver {
         let found = call_agent!(call.list_snapshots(filter))?.snapshots.pop().ok_or_else(|| {
             Status::not_found(format!("no snapshot {id:?} on node {}", self.settings.node_id))
         })?;
-        Ok(Response::new(csi::GetSnapshotResponse { snapshot: Some(reply::snapshot(&found)) }))
+        Ok(Response::new(csi::GetSnapshotResponse {
+            snapshot: Some(reply::snapshot(&self.settings, &found)),
+        }))
     }
 
     async fn controller_get_capabilities(

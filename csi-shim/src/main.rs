@@ -8,6 +8,7 @@ mod controller;
 mod driver;
 mod ebs;
 mod flags;
+mod health;
 mod http;
 mod identity;
 mod node;

@@ -6,7 +6,8 @@ use tonic::{Code, Request, Response, Status};
 
 use crate::agent::{Call, call_agent, logged};
 use crate::driver::Driver;
-use crate::translate::{ebs, expand, field, reply, service_capabilities, stage};
+use crate::health;
+use crate::translate::{self, ebs, expand, field, reply, service_capabilities, stage};
 
 impl Driver {
     /// Validates the id and the path of a call that has no `publish_context`, and resolves a
@@ -17,19 +18,48 @@ impl Driver {
         id: &str,
         (path_field, path): (&str, &str),
     ) -> Result<Option<v1::VolumeRef>, Status> {
-        let backend = self.settings.backend;
         field::required("volume_id", id)?;
         field::path(path_field, path)?;
+        self.resolve(call, id, path).await.map(Some)
+    }
+
+    async fn resolve(
+        &self,
+        call: &Call<'_>,
+        id: &str,
+        path: &str,
+    ) -> Result<v1::VolumeRef, Status> {
+        let backend = self.settings.backend;
         if !ebs::is_node_local_id(backend, id) {
-            return Ok(Some(backend.volume(id)));
+            return Ok(backend.volume(id));
         }
         let disks = v1::ListVolumesRequest { kind: backend.kind().into(), ..Default::default() };
         let volumes = call_agent!(call.list_volumes(disks))?.volumes;
-        if let Some(real) = ebs::volume_mounted_at(&volumes, path) {
-            return Ok(Some(backend.volume(real)));
+        if let Some(real) = ebs::volume_mounted_at(&volumes, path).filter(|_| !path.is_empty()) {
+            return Ok(backend.volume(real));
         }
         let devices = call_agent!(call.list_devices(v1::ListDevicesRequest {}))?.devices;
-        Ok(Some(backend.volume(ebs::volume_by_attach_name(&devices, id).unwrap_or(id))))
+        Ok(backend.volume(ebs::volume_by_attach_name(&devices, id).unwrap_or(id)))
+    }
+
+    /// The paths are only hints, as the volume's stage or publish may have failed. They find a
+    /// volume that another driver mounted, or that has a `local-ebs://` id.
+    async fn problems(
+        &self,
+        call: &Call<'_>,
+        request: &csi::NodeGetVolumeHealthRequest,
+    ) -> Result<Vec<v1::Problem>, Status> {
+        let id = field::required("volume_id", &request.volume_id)?;
+        field::optional_absolute_path("volume_publish_path", &request.volume_publish_path)?;
+        field::optional_absolute_path("staging_target_path", &request.staging_target_path)?;
+        let paths = [&request.volume_publish_path, &request.staging_target_path];
+        for path in paths.into_iter().filter(|path| !path.is_empty()) {
+            let found = health::problems(call, self.resolve(call, id, path).await?, path).await;
+            if !is_not_found(&found) {
+                return found;
+            }
+        }
+        health::problems(call, self.resolve(call, id, "").await?, "").await
     }
 
     async fn expand_at(
@@ -123,7 +153,29 @@ impl csi::node_server::Node for Driver {
         let path = request.volume_path;
         let volume = self.volume_at(&call, &request.volume_id, ("volume_path", &path)).await?;
         let found = call_agent!(call.inspect_volume(v1::InspectVolumeRequest { volume, path }))?;
-        Ok(Response::new(reply::stats(&reply::required(found.volume)?)))
+        Ok(Response::new(reply::stats(&self.settings, &reply::required(found.volume)?)))
+    }
+
+    async fn node_get_volume_health(
+        &self,
+        request: Request<csi::NodeGetVolumeHealthRequest>,
+    ) -> Result<Response<csi::NodeGetVolumeHealthResponse>, Status> {
+        translate::health::check_served(&self.settings)?;
+        let (call, request) = self.agent.begin(request);
+        let problems = self.problems(&call, &request).await?;
+        let volume_health = Some(translate::health::volume(&request.volume_id, &problems));
+        Ok(Response::new(csi::NodeGetVolumeHealthResponse { volume_health }))
+    }
+
+    async fn node_get_storage_health(
+        &self,
+        request: Request<csi::NodeGetStorageHealthRequest>,
+    ) -> Result<Response<csi::NodeGetStorageHealthResponse>, Status> {
+        translate::health::check_served(&self.settings)?;
+        let (call, request) = self.agent.begin(request);
+        field::map("secrets", &request.secrets)?;
+        let backend_health = health::storage(&call, self.settings.backend.kind()).await?;
+        Ok(Response::new(csi::NodeGetStorageHealthResponse { backend_health }))
     }
 
     async fn node_expand_volume(
@@ -150,7 +202,7 @@ impl csi::node_server::Node for Driver {
         _: Request<csi::NodeGetCapabilitiesRequest>,
     ) -> Result<Response<csi::NodeGetCapabilitiesResponse>, Status> {
         Ok(Response::new(csi::NodeGetCapabilitiesResponse {
-            capabilities: service_capabilities::node(),
+            capabilities: service_capabilities::node(&self.settings),
         }))
     }
 

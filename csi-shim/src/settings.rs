@@ -75,6 +75,16 @@ impl Settings {
         let segments = HashMap::from([(LOCAL_TOPOLOGY_KEY.to_owned(), self.node_id.clone())]);
         (self.backend == Backend::Local).then_some(csi::Topology { segments })
     }
+
+    /// Where a snapshot can be restored, if this version of CSI lets it say.
+    pub fn snapshot_topology(&self) -> Option<csi::Topology> {
+        self.topology().filter(|_| self.csi_version >= CsiVersion::V1_13)
+    }
+
+    /// If not, a volume's health is its `VolumeCondition`.
+    pub fn has_health_calls(&self) -> bool {
+        self.csi_version >= CsiVersion::V1_13
+    }
 }
 
 /// Whether Kubernetes takes it as a label's value, which is what a topology value becomes.

@@ -60,6 +60,13 @@ pub fn path(field: &str, value: &str) -> Result<(), Status> {
     if value.is_empty() { Err(missing(field)) } else { Ok(()) }
 }
 
+pub fn optional_absolute_path(field: &str, value: &str) -> Result<(), Status> {
+    if value.is_empty() || value.starts_with('/') {
+        return Ok(());
+    }
+    Err(invalid(field, format!("is {}; give an absolute path, or none", quote(value))))
+}
+
 pub fn map(field: &str, map: &Map) -> Result<(), Status> {
     check_length(field, map.iter().map(|(key, value)| key.len() + value.len()).sum(), MAX_MAP_BYTES)
 }

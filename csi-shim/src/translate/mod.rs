@@ -3,6 +3,7 @@
 pub mod ebs;
 pub mod expand;
 pub mod field;
+pub mod health;
 pub mod pool;
 pub mod reply;
 pub mod service_capabilities;

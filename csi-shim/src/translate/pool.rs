@@ -31,18 +31,24 @@ pub fn create(
             "csi.storage.k8s.io/pvc/name",
         ),
     };
-    let requisite = request.accessibility_requirements.as_ref().map_or(&[][..], |r| &r.requisite);
-    if !requisite.is_empty()
-        && !requisite.iter().any(|topology| includes_this_node(settings, topology))
-    {
-        // On RESOURCE_EXHAUSTED the provisioner has the claim scheduled to another node.
-        return Err(Status::resource_exhausted(format!(
-            "accessibility_requirements leaves out {LOCAL_TOPOLOGY_KEY}={}, the only place where \
-             this driver makes volumes; ask the driver on a node that it lists",
-            settings.node_id
-        )));
-    }
+    check_topology(settings, request.accessibility_requirements.as_ref())?;
     Ok(create)
+}
+
+fn check_topology(
+    settings: &Settings,
+    requirements: Option<&csi::TopologyRequirement>,
+) -> Result<(), Status> {
+    let requisite = requirements.map_or(&[][..], |r| &r.requisite);
+    if requisite.is_empty() || requisite.iter().any(|it| includes_this_node(settings, it)) {
+        return Ok(());
+    }
+    // On RESOURCE_EXHAUSTED the provisioner has the claim scheduled to another node.
+    Err(Status::resource_exhausted(format!(
+        "accessibility_requirements leaves out {LOCAL_TOPOLOGY_KEY}={}, the only place where this \
+         driver makes volumes and snapshots; list it, or ask the driver on a node that is listed",
+        settings.node_id
+    )))
 }
 
 fn includes_this_node(settings: &Settings, topology: &csi::Topology) -> bool {
@@ -244,16 +250,20 @@ pub fn expand(
     })
 }
 
-pub fn snapshot(request: &csi::CreateSnapshotRequest) -> Result<v1::CreateSnapshotRequest, Status> {
+pub fn snapshot(
+    settings: &Settings,
+    request: &csi::CreateSnapshotRequest,
+) -> Result<v1::CreateSnapshotRequest, Status> {
     field::map("secrets", &request.secrets)?;
-    reject_unknown_parameters(
-        &request.parameters,
-        |_| false,
-        "remove it, as snapshots take no parameters",
-    )?;
-    Ok(v1::CreateSnapshotRequest {
+    let fix = "remove it, as snapshots take no parameters";
+    reject_unknown_parameters(&request.parameters, |_| false, fix)?;
+    let create = v1::CreateSnapshotRequest {
         name: field::name(&request.name)?,
         source_volume_id: field::required("source_volume_id", &request.source_volume_id)?
             .to_owned(),
-    })
+    };
+    if settings.snapshot_topology().is_some() {
+        check_topology(settings, request.accessibility_requirements.as_ref())?;
+    }
+    Ok(create)
 }

@@ -33,15 +33,16 @@ pub fn probe(checks: &[v1::Check], kind: VolumeKind) -> Result<csi::ProbeRespons
     Err(Status::failed_precondition(format!("blockagent cannot serve: {}", fatal.join("; "))))
 }
 
-pub fn condition(problems: &[v1::Problem]) -> csi::VolumeCondition {
-    if problems.is_empty() {
-        return csi::VolumeCondition { abnormal: false, message: "healthy".to_owned() };
-    }
+/// `None` from CSI 1.13, which has no such message.
+pub fn condition(settings: &Settings, problems: &[v1::Problem]) -> Option<csi::VolumeCondition> {
     let lines = problems.iter().map(|problem| format!("{}: {}", problem.reason, problem.message));
-    csi::VolumeCondition { abnormal: true, message: lines.collect::<Vec<_>>().join("; ") }
+    let abnormal = !problems.is_empty();
+    let message =
+        if abnormal { lines.collect::<Vec<_>>().join("; ") } else { "healthy".to_owned() };
+    (!settings.has_health_calls()).then_some(csi::VolumeCondition { abnormal, message })
 }
 
-pub fn stats(volume: &v1::Volume) -> csi::NodeGetVolumeStatsResponse {
+pub fn stats(settings: &Settings, volume: &v1::Volume) -> csi::NodeGetVolumeStatsResponse {
     let row = |unit: Unit, total, used, available| csi::VolumeUsage {
         unit: unit.into(),
         total: saturating_i64(total),
@@ -57,7 +58,10 @@ pub fn stats(volume: &v1::Volume) -> csi::NodeGetVolumeStatsResponse {
         // and the condition with it.
         None => vec![row(Unit::Bytes, volume.size_bytes, 0, 0)],
     };
-    csi::NodeGetVolumeStatsResponse { usage, volume_condition: Some(condition(&volume.problems)) }
+    csi::NodeGetVolumeStatsResponse {
+        usage,
+        volume_condition: condition(settings, &volume.problems),
+    }
 }
 
 pub fn volume(settings: &Settings, volume: &v1::Volume) -> csi::Volume {
@@ -79,7 +83,7 @@ pub fn volume(settings: &Settings, volume: &v1::Volume) -> csi::Volume {
     }
 }
 
-pub fn snapshot(snapshot: &v1::Snapshot) -> csi::Snapshot {
+pub fn snapshot(settings: &Settings, snapshot: &v1::Snapshot) -> csi::Snapshot {
     let created = prost_types::Timestamp { seconds: snapshot.created_unix_seconds, nanos: 0 };
     // The provisioner refuses to restore into a claim that asks for less than this. An earlier
     // release of the agent leaves `requested_bytes` at zero.
@@ -92,5 +96,6 @@ pub fn snapshot(snapshot: &v1::Snapshot) -> csi::Snapshot {
         creation_time: Some(created),
         ready_to_use: snapshot.problems.iter().all(|problem| problem.severity() != Severity::Error),
         group_snapshot_id: String::new(),
+        accessible_topology: settings.snapshot_topology().into_iter().collect(),
     }
 }

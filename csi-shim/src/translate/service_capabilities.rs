@@ -20,7 +20,11 @@ pub fn plugin(settings: &Settings) -> Vec<csi::PluginCapability> {
     let expansion = plugin_capability::VolumeExpansion { r#type: expansion.into() };
     services
         .iter()
-        .map(|&service| plugin_capability::Service { r#type: service.into() })
+        .copied()
+        .chain(
+            settings.snapshot_topology().map(|_| service::Type::SnapshotAccessibilityConstraints),
+        )
+        .map(|service| plugin_capability::Service { r#type: service.into() })
         .map(plugin_capability::Type::Service)
         .chain([plugin_capability::Type::VolumeExpansion(expansion)])
         .map(|capability| csi::PluginCapability { r#type: Some(capability) })
@@ -28,14 +32,20 @@ pub fn plugin(settings: &Settings) -> Vec<csi::PluginCapability> {
 }
 
 /// Not VOLUME_MOUNT_GROUP: kubelet would stop applying fsGroup.
-pub fn node() -> Vec<csi::NodeServiceCapability> {
+pub fn node(settings: &Settings) -> Vec<csi::NodeServiceCapability> {
     use node_service_capability::rpc::Type::*;
     use node_service_capability::{Rpc, Type};
-    [StageUnstageVolume, GetVolumeStats, ExpandVolume, VolumeCondition, SingleNodeMultiWriter]
-        .map(|rpc| csi::NodeServiceCapability {
+    let health: &[_] = match settings.has_health_calls() {
+        true => &[GetVolumeHealth, GetStorageHealth],
+        false => &[VolumeCondition],
+    };
+    [StageUnstageVolume, GetVolumeStats, ExpandVolume, SingleNodeMultiWriter]
+        .iter()
+        .chain(health)
+        .map(|&rpc| csi::NodeServiceCapability {
             r#type: Some(Type::Rpc(Rpc { r#type: rpc.into() })),
         })
-        .into()
+        .collect()
 }
 
 pub fn controller(settings: &Settings) -> Vec<csi::ControllerServiceCapability> {
@@ -45,7 +55,6 @@ pub fn controller(settings: &Settings) -> Vec<csi::ControllerServiceCapability> 
         CreateDeleteVolume,
         ListVolumes,
         GetVolume,
-        VolumeCondition,
         GetCapacity,
         CloneVolume,
         CreateDeleteSnapshot,
@@ -53,8 +62,13 @@ pub fn controller(settings: &Settings) -> Vec<csi::ControllerServiceCapability> 
         GetSnapshot,
         SingleNodeMultiWriter,
     ];
+    let health: &[_] = match settings.has_health_calls() {
+        true => &[GetVolumeHealth, ListVolumeHealth],
+        false => &[VolumeCondition],
+    };
     always
         .into_iter()
+        .chain(health.iter().copied())
         .chain((!settings.node_expand_only).then_some(ExpandVolume))
         .map(|rpc| Type::Rpc(Rpc { r#type: rpc.into() }))
         .map(|capability| csi::ControllerServiceCapability { r#type: Some(capability) })

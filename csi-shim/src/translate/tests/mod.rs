@@ -1,6 +1,7 @@
 //! Table tests of the translations, and the requests that they start from.
 
 mod controller;
+mod health;
 mod node;
 
 use blockagent_csi::csi;

@@ -159,7 +159,7 @@ fn a_sick_filesystem_reports_its_size_and_its_problem() {
     let problem =
         v1::Problem { reason: "disk_gone".into(), message: "pulled".into(), ..Default::default() };
     let volume = v1::Volume { size_bytes: 7, problems: vec![problem], ..Default::default() };
-    let stats = reply::stats(&volume);
+    let stats = reply::stats(&settings(Backend::Disk), &volume);
     assert_eq!(stats.usage.iter().map(|usage| usage.total).collect::<Vec<_>>(), [7]);
     let sick = csi::VolumeCondition { abnormal: true, message: "disk_gone: pulled".into() };
     assert_eq!(stats.volume_condition, Some(sick));

@@ -2,6 +2,7 @@
 
 mod api_server;
 mod claims;
+mod csi_1_13;
 mod ebs_node;
 mod node_expand;
 mod probe;
