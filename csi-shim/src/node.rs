@@ -211,7 +211,7 @@ impl csi::node_server::Node for Driver {
         _: Request<csi::NodeGetInfoRequest>,
     ) -> Result<Response<csi::NodeGetInfoResponse>, Status> {
         if let Some(source) = &self.ebs {
-            return logged("NodeGetInfo", &self.settings.node_id, source.node_info()).await;
+            return source.node_info().await.map(Response::new);
         }
         Ok(Response::new(csi::NodeGetInfoResponse {
             node_id: self.settings.node_id.clone(),

@@ -16,6 +16,7 @@ use crate::volume::prepare::FilesystemRequest;
 
 const MAX_ID_BYTES: usize = 128;
 const MAX_OBJECT_NAME_BYTES: usize = 253;
+const MAX_FORMAT_ERROR_BYTES: usize = 1024;
 
 fn invalid(field: &str, problem: impl std::fmt::Display) -> Status {
     Status::invalid_argument(format!("{field} {problem}."))
@@ -81,7 +82,7 @@ pub fn stage(request: &api::StageVolumeRequest) -> Result<Stage, Status> {
         Some(api::access::Type::Filesystem(access)) => Some(FilesystemRequest {
             filesystem: filesystem(access)?,
             options: mount_options(access)?,
-            format: format_options(request.format.unwrap_or_default()),
+            format: format_options(request.format.unwrap_or_default(), &request.format_error)?,
         }),
     };
     let path = match mount {
@@ -194,9 +195,13 @@ fn mount_options(access: &api::FilesystemAccess) -> Result<MountOptions, Status>
     MountOptions::parse(&access.mount_options).map_err(|error| invalid("mount_options:", error))
 }
 
-fn format_options(options: api::FormatOptions) -> FormatOptions {
+fn format_options(options: api::FormatOptions, error: &str) -> Result<FormatOptions, Status> {
+    if error.len() > MAX_FORMAT_ERROR_BYTES {
+        let problem = format_args!("has over {MAX_FORMAT_ERROR_BYTES} bytes. Shorten it");
+        return Err(invalid("format_error", problem));
+    }
     let given = |number: u64| (number != 0).then_some(number);
-    FormatOptions {
+    Ok(FormatOptions {
         block_size: given(options.block_size.into()),
         inode_size: given(options.inode_size.into()),
         bytes_per_inode: given(options.bytes_per_inode),
@@ -205,8 +210,9 @@ fn format_options(options: api::FormatOptions) -> FormatOptions {
         cluster_size: given(options.cluster_size.into()),
         encryption: options.encryption,
         legacy_xfs: options.legacy_xfs,
-        ..FormatOptions::default()
-    }
+        project_quota: false,
+        caller_error: (!error.is_empty()).then(|| error.to_owned()),
+    })
 }
 
 fn size_range(range: Option<api::SizeRange>) -> Result<SizeRange, Status> {

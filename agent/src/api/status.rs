@@ -92,7 +92,7 @@ fn filesystem_code(error: &filesystem::Error) -> Code {
         | TooFullToGrow { .. }
         | DidNotGrow(..) => Code::FailedPrecondition,
         TooSmall { .. } => Code::OutOfRange,
-        BadOption(..) => Code::InvalidArgument,
+        BadOption(..) | UnreadableOptions(_) => Code::InvalidArgument,
         Busy { .. } => Code::Unavailable,
         ToolFailed { .. } => Code::Internal,
         Tool(error) => tool_code(error),

@@ -31,6 +31,8 @@ pub enum Error {
     TooSmall { filesystem: Filesystem, size: u64 },
     #[error("the format option {0} {1}")]
     BadOption(&'static str, String),
+    #[error("not formatting: {0}")]
+    UnreadableOptions(String),
     #[error("{device} is in use, so {tool} cannot run on it; try again")]
     Busy { device: DeviceNode, tool: Tool },
     #[error("{tool} failed on {device} with status {}: {}", exit.code, exit.output)]

@@ -111,9 +111,14 @@ impl Filesystem {
         self.0.offline_tools().first().copied()
     }
 
+    /// The smallest device that can be formatted with it.
+    pub fn minimum_size(self) -> u64 {
+        self.0.minimum_size()
+    }
+
     /// Fails if a device of `size` bytes is too small to be formatted with it.
     pub fn check_size(self, size: u64) -> Result<(), Error> {
-        match size < self.0.minimum_size() {
+        match size < self.minimum_size() {
             true => Err(Error::TooSmall { filesystem: self, size }),
             false => Ok(()),
         }

@@ -1,4 +1,4 @@
-//! What a caller may ask of mkfs: numbers and switches, never text.
+//! What a caller may ask of mkfs. Only numbers and switches reach it, never text.
 
 use super::{Error, Filesystem};
 
@@ -14,10 +14,15 @@ pub struct FormatOptions {
     pub legacy_xfs: bool,
     /// It is to be mounted with `prjquota`.
     pub project_quota: bool,
+    /// Why the caller could not read the options that it was given.
+    pub caller_error: Option<String>,
 }
 
 impl FormatOptions {
     pub fn check(&self, filesystem: Filesystem) -> Result<(), Error> {
+        if let Some(error) = &self.caller_error {
+            return Err(Error::UnreadableOptions(error.clone()));
+        }
         let optional = [
             ("bytes_per_inode", self.bytes_per_inode.is_some()),
             ("inode_count", self.inode_count.is_some()),

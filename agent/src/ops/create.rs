@@ -131,11 +131,8 @@ fn check_same_filesystem(wanted: Option<Filesystem>, source: &Source) -> Result<
     }
 }
 
-/// The size, or else the first whole MiB above it that the filesystem can be made on.
-fn raise_to_minimum(mut size: u64, filesystem: Filesystem, range: SizeRange) -> Result<u64, Error> {
-    while filesystem.check_size(size).is_err() {
-        size = (size + 1).next_multiple_of(1 << 20);
-    }
+fn raise_to_minimum(size: u64, filesystem: Filesystem, range: SizeRange) -> Result<u64, Error> {
+    let size = size.max(filesystem.minimum_size());
     match range.allows(size) {
         true => Ok(size),
         false => Err(Error::LimitBelowMinimum { filesystem, minimum: size }),

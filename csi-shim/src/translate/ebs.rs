@@ -60,7 +60,9 @@ pub fn partition(context: &Map) -> Result<u32, Status> {
     })
 }
 
-pub fn format_options(context: &Map, filesystem: Filesystem) -> Result<v1::FormatOptions, Status> {
+/// Refuses what the EBS plugin refuses at every stage, whether or not it would format.
+pub fn check_format_keys(context: &Map, filesystem: Filesystem) -> Result<(), Status> {
+    const ANY: [&str; 2] = ["blocksize", "inodesize"];
     const EXT: [&str; 2] = ["bytesperinode", "numberofinodes"];
     const EXT4: [&str; 3] = ["ext4bigalloc", "ext4clustersize", "ext4encryptionsupport"];
     let (name, unfit) = match filesystem {
@@ -72,6 +74,17 @@ pub fn format_options(context: &Map, filesystem: Filesystem) -> Result<v1::Forma
         let problem = format!("has {key}, which does not apply to {name}; remove it, or use ext4");
         return Err(invalid(CONTEXT, problem));
     }
+    for key in [&ANY[..], &EXT, &EXT4].concat() {
+        let is_plain = |value: &&String| value.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        if let Some(value) = context.get(key).filter(|value| !is_plain(value)) {
+            let problem = format!("has {key} = {}; use only letters and digits", quote(value));
+            return Err(invalid(CONTEXT, problem));
+        }
+    }
+    Ok(())
+}
+
+pub fn format_options(context: &Map) -> Result<v1::FormatOptions, Status> {
     Ok(v1::FormatOptions {
         block_size: number(context, "blocksize")?,
         inode_size: number(context, "inodesize")?,
@@ -87,8 +100,7 @@ pub fn format_options(context: &Map, filesystem: Filesystem) -> Result<v1::Forma
 /// The EBS plugin hands these to mkfs as they are, so `4k` is in use.
 fn number<T: TryFrom<u64> + Default>(context: &Map, key: &str) -> Result<T, Status> {
     let Some(value) = context.get(key) else { return Ok(T::default()) };
-    let plain = value.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    let parsed = size::parse(value).ok().filter(|_| plain).and_then(|n| T::try_from(n).ok());
+    let parsed = size::parse(value).ok().and_then(|n| T::try_from(n).ok());
     parsed.ok_or_else(|| {
         invalid(CONTEXT, format!("has {key} = {}; write a number such as 4096 or 4k", quote(value)))
     })

@@ -97,16 +97,21 @@ impl CommonFields<'_> {
             Backend::Local => 0,
             Backend::Disk | Backend::Ebs => ebs::partition(self.volume_context)?,
         };
-        let format = match capability.filesystem() {
-            None => None,
-            Some(filesystem) => {
-                let asked = match backend {
-                    Backend::Ebs => ebs::format_options(self.volume_context, filesystem)?,
-                    Backend::Local | Backend::Disk => v1::FormatOptions::default(),
-                };
-                Some(v1::FormatOptions { legacy_xfs: settings.legacy_xfs, ..asked })
+        let asked = match (capability.filesystem(), backend) {
+            (Some(filesystem), Backend::Ebs) => {
+                ebs::check_format_keys(self.volume_context, filesystem)?;
+                ebs::format_options(self.volume_context)
             }
+            _ => Ok(v1::FormatOptions::default()),
         };
+        // Only the agent knows whether the volume needs formatting, and so whether this matters.
+        let (asked, format_error) = match asked {
+            Ok(asked) => (asked, String::new()),
+            Err(status) => (v1::FormatOptions::default(), status.message().to_owned()),
+        };
+        let format = capability
+            .filesystem()
+            .map(|_| v1::FormatOptions { legacy_xfs: settings.legacy_xfs, ..asked });
         Ok(v1::StageVolumeRequest {
             volume: Some(backend.volume(ebs::resolve_volume_id(
                 backend,
@@ -119,6 +124,7 @@ impl CommonFields<'_> {
             access: Some(v1::Access { r#type: Some(capability.access) }),
             partition,
             format,
+            format_error,
         })
     }
 }

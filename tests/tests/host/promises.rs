@@ -13,9 +13,14 @@ fn every_test_that_a_page_names_exists(page: &str) {
         let rust = files.filter(|path| path.extension().is_some_and(|it| it == "rs"));
         rust.map(|path| fs::read_to_string(path).unwrap()).collect()
     };
-    let [host, guest, upgrade, unit] =
-        ["tests/tests/host", "tests/tests/guest", "tests/tests/guest/upgrade", "agent/src"]
-            .map(source);
+    let [host, guest, upgrade, kubernetes, unit] = [
+        "tests/tests/host",
+        "tests/tests/guest",
+        "tests/tests/guest/upgrade",
+        "tests/tests/kubernetes",
+        "agent/src",
+    ]
+    .map(source);
     let text = fs::read_to_string(top.join("docs").join(page)).unwrap();
     let pieces: Vec<_> = text.split('`').collect();
 
@@ -25,6 +30,7 @@ fn every_test_that_a_page_names_exists(page: &str) {
         let tier = match after.split_inclusive(')').next() {
             Some(" (guest)") => &guest,
             Some(" (upgrade)") => &upgrade,
+            Some(" (Kubernetes)") => &kubernetes,
             Some(" (unit)") => &unit,
             _ => &host,
         };

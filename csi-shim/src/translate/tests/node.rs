@@ -120,15 +120,22 @@ fn an_ebs_key_that_is_malformed_or_for_another_filesystem_is_refused() {
         ("xfs", "bytesperinode", "8192"),
         ("xfs", "numberofinodes", "10"),
         ("ext3", "ext4bigalloc", "true"),
-        ("ext4", "ext4bigalloc", "yes"),
+        ("ext4", "ext4bigalloc", "true,"),
         ("ext4", "blocksize", "4096 -F"),
         ("ext4", "blocksize", "0.5k"),
-        ("ext4", "inodesize", "8G"),
         ("block", "partition", "-1"),
     ];
     for (kind, key, value) in cases {
         let result = stage::publish(&settings(Backend::Ebs), &request(kind, &[(key, value)]));
         assert_refused(result, Code::InvalidArgument, key);
+    }
+}
+
+#[test]
+fn an_unreadable_format_attribute_is_left_for_the_agent_to_refuse() {
+    for (key, value) in [("ext4bigalloc", "yes"), ("inodesize", "8G"), ("blocksize", "")] {
+        let stage = staged(Backend::Ebs, &request("ext4", &[(key, value)]));
+        assert!(stage.format_error.contains(key), "{key}: {:?}", stage.format_error);
     }
 }
 
