@@ -221,7 +221,11 @@ fn failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone(
         for mebibyte in 32..37 {
             data::write_at(&volume.data_path(), mebibyte * MIB, b"extent");
         }
+        // fsync leaves that block in the journal. A freeze writes it to its own place.
+        run("fsfreeze --freeze", &volume.staging);
+        run("fsfreeze --unfreeze", &volume.staging);
     }
+    let device = node.inspect(&volume.id).staging.unwrap().device;
     node.fill_pool(0);
     if observer == Observer::Nobody {
         node.stop_agent();
@@ -229,6 +233,10 @@ fn failed_writes_are_reported_until_the_unstage_though_their_cause_has_gone(
     let pod = File::options().write(true).open(volume.data_path()).unwrap();
     pod.write_all_at(&data::noise(1, 16 * MIB), MIB).unwrap();
     pod.sync_all().unwrap_err();
+    // Metadata is written in place now, and not whenever something on the machine calls sync.
+    if access != Access::Block {
+        File::open(device).unwrap().sync_all().unwrap();
+    }
     drop(pod);
     if observer == Observer::Nobody {
         node.start_agent();
