@@ -28,12 +28,15 @@ fn an_older_ext_filesystem_mounts_and_grows_as_ext4_and_stays_what_it_is(
     assert_eq!(run("blkid -p -o value -s TYPE", &disk.device).trim(), made);
 }
 
-#[test]
-fn a_filesystem_with_no_journal_is_checked_only_if_it_was_not_unmounted_cleanly() {
+cases!(a_filesystem_used_with_no_journal_is_checked_only_if_it_was_not_unmounted_cleanly:
+    ext2 = ("ext2", "defaults"), noload = ("ext4", "noload"));
+fn a_filesystem_used_with_no_journal_is_checked_only_if_it_was_not_unmounted_cleanly(
+    (made, option): (&str, &'static str),
+) {
     let node = Node::start();
     let (disk, crashed) = (node.disk("data", 32 * MIB), node.disk("crashed", 32 * MIB));
-    disk.format("ext2");
-    let volume = node.disks().volume("data", Access::EXT4);
+    disk.format(made);
+    let volume = node.disks().volume("data", Access::EXT4).with_flags(&[option]);
     volume.bring_up();
     volume.write(b"synced");
     disk.copy_to(&crashed);

@@ -21,7 +21,8 @@ pub struct ExtSuperblock {
     pub block_size: u64,
     pub blocks: u64,
     pub has_errors: bool,
-    /// It is mounted or was not unmounted cleanly, and only e2fsck can make up for that.
+    /// It was mounted with no journal in use, as `noload` also does, and not unmounted since. Only
+    /// e2fsck can make up for that.
     pub unclean_without_journal: bool,
     pub checksum_ok: bool,
     /// The kernel cannot grow a filesystem that has this feature.
@@ -73,7 +74,7 @@ impl ExtSuperblock {
             block_size,
             blocks: long(0x4) | if is_64bit { long(0x150) << 32 } else { 0 },
             has_errors: short(0x3A) & 0x2 != 0,
-            unclean_without_journal: short(0x3A) & 0x1 == 0 && compat & 0x4 == 0,
+            unclean_without_journal: short(0x3A) & 0x1 == 0,
             checksum_ok: ro_compat & 0x400 == 0 || u64::from(!fingerprint) == long(0x3FC),
             sparse_super2: compat & 0x200 != 0,
             is_ext4: incompat & !0x16 != 0,
