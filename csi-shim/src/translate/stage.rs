@@ -107,7 +107,11 @@ impl CommonFields<'_> {
         // Only the agent knows whether the volume needs formatting, and so whether this matters.
         let (asked, format_error) = match asked {
             Ok(asked) => (asked, String::new()),
-            Err(status) => (v1::FormatOptions::default(), status.message().to_owned()),
+            // An older agent ignores the error, but refuses this block size.
+            Err(status) => (
+                v1::FormatOptions { block_size: 1, ..Default::default() },
+                status.message().to_owned(),
+            ),
         };
         let format = capability
             .filesystem()

@@ -136,6 +136,7 @@ fn an_unreadable_format_attribute_is_left_for_the_agent_to_refuse() {
     for (key, value) in [("ext4bigalloc", "yes"), ("inodesize", "8G"), ("blocksize", "")] {
         let stage = staged(Backend::Ebs, &request("ext4", &[(key, value)]));
         assert!(stage.format_error.contains(key), "{key}: {:?}", stage.format_error);
+        assert_eq!(stage.format.unwrap().block_size, 1, "an older agent would format");
     }
 }
 
