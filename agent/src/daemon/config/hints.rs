@@ -1,4 +1,4 @@
-//! Says how a valid value was read, where its writer may have meant something else.
+//! Says how a valid value was read, where its writer may have expected something else.
 
 use blockagent_proto::size;
 use toml::{Table, Value};
@@ -28,7 +28,16 @@ pub fn find(config: &Table) -> Vec<String> {
         };
         Some(format!("{table}.{key}: {}", hint(&text)?))
     };
-    keys.into_iter().filter_map(hint).collect()
+    keys.into_iter().filter_map(hint).chain(extra_mount_options(config)).collect()
+}
+
+fn extra_mount_options(config: &Table) -> Option<String> {
+    let lists = config.get("filesystem")?.get("extra_mount_options")?.as_table()?;
+    lists.values().filter_map(Value::as_array).any(|list| !list.is_empty()).then(|| {
+        "filesystem.extra_mount_options: it has no effect, since every mount option that it could \
+         allow is allowed. You can remove it"
+            .into()
+    })
 }
 
 fn reserve(text: &str) -> Option<String> {
@@ -69,6 +78,7 @@ mod tests {
             ("tools.memory_limit = 2_000_000", "read as 2000000 bytes (1.9 MiB)"),
             ("pool.overcommit = 150", "150 times the pool's capacity. For 150%, write 1.5"),
             ("trim.interval = '1M'", "read as minutes"),
+            ("filesystem.extra_mount_options = { xfs = ['dax'] }", "no effect"),
         ];
         for (line, words) in cases {
             let (hints, key) = (find(&line.parse().unwrap()), line.split(' ').next().unwrap());
@@ -88,6 +98,7 @@ mod tests {
         let lines = [
             "pool = { reserve = '5%', overcommit = 10, freeze_seconds = 30 }",
             "pool.reserve = 0",
+            "filesystem.extra_mount_options.ext4 = []",
             "pool.reserve = '10 B'",
             "tools.memory_limit = '512M'",
             "trim.interval = '30m'",
