@@ -76,7 +76,8 @@ struct PlanRunner<'a> {
 
 impl PlanRunner<'_> {
     fn run(&self, plan: Plan) -> Result<Outcome<(Filesystem, DetachedMount)>, Error> {
-        // This comes first, so that a bad mount option is found before anything is written.
+        // This comes first, so that a bad mount option is found before anything is written. Before
+        // Linux 5.17, ext4 reads its options only when it mounts.
         let context = self.mount_context()?;
         let formatted = plan.before_mount.iter().any(|step| matches!(step, Step::Format(_)));
         plan.before_mount.into_iter().try_for_each(|step| self.run_step(step))?;
