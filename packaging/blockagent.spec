@@ -10,7 +10,7 @@ Release: 1
 Summary: Block device agent for Kubernetes nodes
 License: Apache-2.0
 Requires: systemd, e2fsprogs, xfsprogs
-Recommends: dbus
+Recommends: dbus, lvm2
 
 %description
 A daemon that finds, formats, mounts, grows and snapshots a node's volumes,
@@ -36,6 +36,7 @@ if [ "$1" = 1 ]; then
 fi
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload
+    udevadm control --reload 2>/dev/null || true
     # The socket stays up, so calls made during a restart wait for the new agent.
     if [ "$1" = 1 ]; then
         systemctl start blockagent.service
@@ -66,6 +67,7 @@ fi
 /usr/lib/systemd/system/*
 /usr/lib/sysusers.d/*
 /usr/lib/tmpfiles.d/*
+/usr/lib/udev/rules.d/*
 /usr/share/bash-completion/completions/*
 /usr/share/blockagent
 /usr/share/fish/vendor_completions.d/*

@@ -56,6 +56,8 @@ for unit in blockagent.service blockagent.socket blockagent-csi@.service; do
 done
 put lib/sysusers.d/blockagent.conf cat "$units/sysusers.conf"
 put lib/tmpfiles.d/blockagent.conf cat "$units/tmpfiles.conf"
+# After device-mapper's own 10-dm.rules, and before any rule that probes.
+put lib/udev/rules.d/12-blockagent.rules cat "$units/blockagent.rules"
 put share/blockagent/config.toml cat "$units/config.toml"
 
 put share/man/man8/blockagent.8.gz manual blockagent

@@ -24,6 +24,9 @@ pub mod v1 {
 /// Where the agent listens unless its config says otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/blockagent/agent.sock";
 
+/// The pool of a request that names none.
+pub const DEFAULT_POOL: &str = "default";
+
 /// A client of the agent.
 pub type Client = v1::agent_client::AgentClient<tonic::transport::Channel>;
 

@@ -100,6 +100,11 @@ impl fmt::Display for ExactSize {
     }
 }
 
+/// Reads a sector size, which may be written as any size is. `None` unless it is 512 or 4096 bytes.
+pub fn parse_sector_size(text: &str) -> Option<u32> {
+    parse(text).ok().filter(|bytes| matches!(bytes, 512 | 4096)).map(|bytes| bytes as u32)
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -7,7 +7,8 @@
 //!
 //! `BLOCKAGENT_SHORTEN_TO_SECONDS` then also replaces the waits that no test should sit through.
 //!
-//! The crash walk in the host tests fails unless it dies at every point in this source.
+//! The crash walks fail unless they die at every point in this source: the one in the guest at those
+//! whose names start with `lvm.`, and the one on the host at the others.
 
 use std::time::Duration;
 

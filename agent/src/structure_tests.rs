@@ -147,8 +147,9 @@ fn no_operation_names_a_kind_of_volume_or_a_filesystem() {
 #[test]
 fn only_startup_and_the_match_on_kind_name_a_backing() {
     for file in sources().iter().filter(|file| file.layer() != "backing") {
-        let names_one =
-            ["backing::disk", "backing::images"].iter().any(|it| file.text.contains(it));
+        let names_one = ["backing::disk", "backing::images", "backing::lvm"]
+            .iter()
+            .any(|it| file.text.contains(it));
         assert_eq!(
             names_one,
             file.path == Path::new("daemon/startup.rs"),

@@ -1,19 +1,31 @@
-//! CSI's Controller service, for this node's pool.
+//! CSI's Controller service, for this node's pools.
 
 use blockagent_csi::csi;
 use blockagent_proto::v1;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use crate::agent::{Call, call_agent, logged};
 use crate::driver::Driver;
 use crate::health;
 use crate::settings::Backend;
+use crate::translate::parameters::Parameters;
 use crate::translate::{self, field, pool, reply, service_capabilities};
 
 async fn inspect(call: &Call<'_>, id: &str) -> Result<v1::Volume, Status> {
     let volume = Some(Backend::Local.volume(field::required("volume_id", id)?));
     let inspect = v1::InspectVolumeRequest { volume, path: String::new() };
     reply::required(call_agent!(call.inspect_volume(inspect))?.volume)
+}
+
+/// `None` if the node has no such pool.
+async fn pool_status(
+    call: &Call<'_>,
+    name: &str,
+) -> Result<Option<v1::GetPoolStatusResponse>, Status> {
+    match call_agent!(call.get_pool_status(v1::GetPoolStatusRequest { pool_name: name.into() })) {
+        Err(status) if status.code() == Code::NotFound => Ok(None),
+        status => status.map(Some),
+    }
 }
 
 #[tonic::async_trait]
@@ -24,7 +36,13 @@ impl csi::controller_server::Controller for Driver {
     ) -> Result<Response<csi::CreateVolumeResponse>, Status> {
         let (call, request) = self.agent.begin(request);
         logged("CreateVolume", &request.name, async {
-            let created = call_agent!(call.create_volume(pool::create(&self.settings, &request)?))?;
+            let create = pool::create(&self.settings, &request)?;
+            if (!create.pool_name.is_empty() || create.sector_size != 0)
+                && let Some(status) = pool_status(&call, &create.pool_name).await?
+            {
+                pool::check_understood(&create, &status)?;
+            }
+            let created = call_agent!(call.create_volume(create))?;
             let volume = reply::volume(&self.settings, &reply::required(created.volume)?);
             Ok(csi::CreateVolumeResponse { volume: Some(volume) })
         })
@@ -118,7 +136,8 @@ impl csi::controller_server::Controller for Driver {
         request: Request<csi::GetCapacityRequest>,
     ) -> Result<Response<csi::GetCapacityResponse>, Status> {
         let (call, request) = self.agent.begin(request);
-        let status = call_agent!(call.get_pool_status(v1::GetPoolStatusRequest {}))?;
+        let name = Parameters::parse(&request.parameters)?.pool;
+        let status = pool_status(&call, &name).await?.unwrap_or_default();
         let available = reply::saturating_i64(pool::capacity(&self.settings, &request, &status)?);
         Ok(Response::new(csi::GetCapacityResponse {
             available_capacity: available,
@@ -186,6 +205,7 @@ impl csi::controller_server::Controller for Driver {
             source_volume_id: request.source_volume_id,
             page_size: field::page_size(request.max_entries)?,
             page_token: request.starting_token,
+            allow_partial: false,
         }))?;
         let entries = page.snapshots.iter().map(|snapshot| csi::list_snapshots_response::Entry {
             snapshot: Some(reply::snapshot(&self.settings, snapshot)),

@@ -20,8 +20,11 @@ pub async fn problems(
     match call_agent!(call.inspect_volume(inspect)) {
         Ok(found) => Ok(reply::required(found.volume)?.problems),
         Err(status) if status.code() == Code::Unavailable => {
-            let why = why_pool_is_unavailable(call, kind).await?.ok_or(status)?;
-            Ok(vec![health::pool_unavailable(why)])
+            // The message then says which pool, and why.
+            match pools(call, kind).await?.iter().any(|pool| !pool.unavailable.is_empty()) {
+                true => Ok(vec![health::pool_unavailable(status.message().to_owned())]),
+                false => Err(status),
+            }
         }
         Err(status) => Err(status),
     }
@@ -67,7 +70,7 @@ pub async fn storage(
 ) -> Result<Vec<StorageBackendHealth>, Status> {
     let asked: Result<_, Status> = async {
         let checks = call_agent!(call.get_node_status(v1::GetNodeStatusRequest::default()))?.checks;
-        Ok(health::storage(kind, &checks, why_pool_is_unavailable(call, kind).await?))
+        Ok(health::storage(kind, &checks, &pools(call, kind).await?))
     }
     .await;
     match asked {
@@ -78,14 +81,19 @@ pub async fn storage(
     }
 }
 
-/// `None` if it is available, or if this kind of volume does not depend on it.
-async fn why_pool_is_unavailable(
+/// The pools that this kind of volume depends on.
+async fn pools(
     call: &Call<'_>,
     kind: VolumeKind,
-) -> Result<Option<String>, Status> {
+) -> Result<Vec<v1::GetPoolStatusResponse>, Status> {
     if kind != VolumeKind::Pool {
-        return Ok(None);
+        return Ok(Vec::new());
     }
-    let why = call_agent!(call.get_pool_status(v1::GetPoolStatusRequest {}))?.unavailable;
-    Ok((!why.is_empty()).then_some(why))
+    match call_agent!(call.list_pools(v1::ListPoolsRequest {})) {
+        // An earlier release of the agent has only one.
+        Err(status) if status.code() == Code::Unimplemented => {
+            Ok(vec![call_agent!(call.get_pool_status(v1::GetPoolStatusRequest::default()))?])
+        }
+        listed => Ok(listed?.pools),
+    }
 }

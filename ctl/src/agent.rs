@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use blockagent_proto::transport::TransportError;
-use blockagent_proto::{Client, v1};
+use blockagent_proto::{Client, DEFAULT_POOL, v1};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tonic::{Request, Response, Status};
 
@@ -51,21 +51,34 @@ impl Agent {
         Ok(self.call(request, Client::list_volumes).await?.volumes)
     }
 
+    /// Of the pools that are available, as long as one is.
     pub async fn snapshots(&self) -> Result<Vec<v1::Snapshot>> {
-        let request = query(v1::ListSnapshotsRequest::default());
+        let request = query(v1::ListSnapshotsRequest { allow_partial: true, ..Default::default() });
         Ok(self.call(request, Client::list_snapshots).await?.snapshots)
     }
 
-    pub async fn pool(&self) -> Result<v1::GetPoolStatusResponse> {
-        self.call(query(v1::GetPoolStatusRequest {}), Client::get_pool_status).await
+    /// Fails if the node has no such pool.
+    pub async fn pool(&self, name: &str) -> Result<v1::GetPoolStatusResponse> {
+        let request = query(v1::GetPoolStatusRequest { pool_name: name.into() });
+        let pool = self.call(request, Client::get_pool_status).await?;
+        // An earlier release ignores the name, and answers for its only pool.
+        match pool.name.is_empty() && !name.eq_ignore_ascii_case(DEFAULT_POOL) {
+            true => Err(Error::Agent(
+                "the running agent is too old to have named pools; restart or upgrade it".into(),
+            )),
+            false => Ok(pool),
+        }
     }
 
-    /// Fails with the reason if the pool is unavailable.
-    pub async fn check_pool(&self) -> Result {
-        match self.pool().await?.unavailable {
-            reason if reason.is_empty() => Ok(()),
-            reason => Err(Error::Agent(reason)),
-        }
+    pub async fn pools(&self) -> Result<Vec<v1::GetPoolStatusResponse>> {
+        Ok(self.call(query(v1::ListPoolsRequest {}), Client::list_pools).await?.pools)
+    }
+
+    /// Fails with the reason if a pool that may have volumes is unavailable.
+    pub async fn check_pools(&self) -> Result {
+        let kind = v1::VolumeKind::Pool.into();
+        let request = query(v1::ListVolumesRequest { kind, page_size: 1, ..Default::default() });
+        self.call(request, Client::list_volumes).await.map(drop)
     }
 
     /// Returns the metrics in Prometheus's text format.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use blockagent_proto::size;
+use blockagent_proto::{DEFAULT_POOL, size};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 /// Inspect and manage this node's block volumes through blockagent
@@ -20,7 +20,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 Sizes 10G, 10Gi and 10GiB are powers of 1024, and 10GB is a power of 1000.
 A number with no unit is bytes.
-A pool volume or a snapshot goes by its name or its id, and a disk by its id."
+A pool volume goes by its name, its id or its claim, as NAMESPACE/CLAIM. A
+snapshot goes by its name or its id, and a disk by its id."
 )]
 pub struct Cli {
     /// The agent's socket
@@ -47,8 +48,10 @@ pub enum Verb {
         #[arg(long, short)]
         watch: bool,
     },
-    /// List the pool's volumes and the disks in use, with their health
-    #[command(after_help = "Examples:\n  blockctl volumes\n  blockctl volumes data")]
+    /// List the pools' volumes and the disks in use, with their health
+    #[command(
+        after_help = "Examples:\n  blockctl volumes\n  blockctl volumes data\n  blockctl volumes shop/postgres"
+    )]
     Volumes {
         /// Show this one in full
         volume: Option<String>,
@@ -57,6 +60,7 @@ pub enum Verb {
     #[command(after_help = "Examples:
   blockctl create data --size 10G --fs xfs
   blockctl create raw --size 1G --block --preallocate
+  blockctl create db --size 100G --pool fast
   blockctl create copy --from monday")]
     Create {
         #[command(flatten)]
@@ -132,10 +136,16 @@ pub enum Verb {
         #[command(flatten)]
         new: NewVolume,
     },
-    /// Show the pool's space and abilities
-    #[command(after_help = "Example:\n  blockctl pool --json")]
-    Pool,
-    /// Show each volume's requests, throughput and latency, live
+    /// List the pools and their disks, and say why a disk was not taken
+    #[command(after_help = "Examples:\n  blockctl pools\n  blockctl pools --json")]
+    Pools,
+    /// Show one pool's space and abilities
+    #[command(after_help = "Examples:\n  blockctl pool --json\n  blockctl pool fast")]
+    Pool {
+        #[arg(default_value = DEFAULT_POOL)]
+        name: String,
+    },
+    /// Show the requests, throughput and latency of each volume and each pool's disks, live
     #[command(
         after_help = "Examples:\n  blockctl top\n  blockctl top --interval 10 --count 1 --json"
     )]
@@ -146,6 +156,9 @@ pub enum Verb {
         /// Stop after this many tables [default: when interrupted]
         #[arg(long, short, value_parser = clap::value_parser!(u64).range(1..))]
         count: Option<u64>,
+        /// Only the pools' disks, which --json otherwise leaves out
+        #[arg(long)]
+        disks: bool,
     },
     /// Check the node, and say how to fix what is wrong
     #[command(after_help = "Example:\n  blockctl doctor\n\nExits with 1 if any check is an error.")]
@@ -158,9 +171,16 @@ pub enum Verb {
     /// Drop this node's mark that a volume was used; writes nothing to the volume
     #[command(after_help = "Example:\n  blockctl forget vol-0a1b2c3d4e5f6a7b8")]
     Forget(Repair),
-    /// Take what is now in the pool's folder for the pool, after its disk was replaced
-    #[command(after_help = "Examples:\n  blockctl accept-pool --dry-run\n  blockctl accept-pool")]
-    AcceptPool(Confirmation),
+    /// Let a pool go on with the storage that it has now, after a disk was lost or replaced
+    #[command(
+        after_help = "Examples:\n  blockctl accept-pool --dry-run\n  blockctl accept-pool fast"
+    )]
+    AcceptPool {
+        #[arg(default_value = DEFAULT_POOL)]
+        name: String,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(blockctl completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -179,6 +199,12 @@ pub struct NewVolume {
     /// Take all its space from the pool now
     #[arg(long)]
     pub preallocate: bool,
+    /// The pool to make it in [default: the source's, or the one named default]
+    #[arg(long, value_name = "NAME")]
+    pub pool: Option<String>,
+    /// 512 or 4096 [default: the source's, or 512 for raw block and the pool's best for a filesystem]
+    #[arg(long, value_name = "BYTES", value_parser = sector_size)]
+    pub sector_size: Option<u32>,
 }
 
 #[derive(Debug, Default, Args)]
@@ -250,6 +276,10 @@ fn nonzero_size(text: &str) -> Result<TypedSize, String> {
         Ok(bytes) => Ok(TypedSize { bytes, text: text.to_owned() }),
         Err(error) => Err(error.to_string()),
     }
+}
+
+fn sector_size(text: &str) -> Result<u32, &'static str> {
+    size::parse_sector_size(text).ok_or("a sector has 512 or 4096 bytes")
 }
 
 fn interval(text: &str) -> Result<Duration, String> {

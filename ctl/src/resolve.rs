@@ -5,15 +5,29 @@ use sha2::{Digest, Sha256};
 
 use crate::agent::Agent;
 use crate::error::{Error, Result};
-use crate::output::quote;
+use crate::output::{names, quote};
 
-/// An id wins over a name, so that no name can hide another's volume.
-pub fn find_volume<'a>(volumes: &'a [v1::Volume], text: &str) -> Option<&'a v1::Volume> {
+/// An id wins over a name, and a name over a claim, so that nothing can hide another's volume.
+pub fn find_volume<'a>(volumes: &'a [v1::Volume], text: &str) -> Result<Option<&'a v1::Volume>> {
     let named = || volumes.iter().find(|it| it.name == text && !text.is_empty());
     // Without its pool the agent knows a mounted volume only by its id, which follows from the name.
     let id = format!("pool-{:.20}", format!("{:x}", Sha256::digest(text)));
     let with_id = |id: &str| volumes.iter().find(|it| it.id == id);
-    with_id(text).or_else(named).or_else(|| with_id(&id))
+    if let Some(found) = with_id(text).or_else(named).or_else(|| with_id(&id)) {
+        return Ok(Some(found));
+    }
+    let claimed: Vec<_> =
+        volumes.iter().filter(|it| !text.is_empty() && names::claim(it) == text).collect();
+    if let [one, other, ..] = claimed[..] {
+        // A retained volume keeps the name of a claim that has been deleted and made anew.
+        return Err(Error::Refused(format!(
+            "several volumes were made for the claim {}; use an id, such as {} or {}",
+            quote::always(text),
+            one.id,
+            other.id
+        )));
+    }
+    Ok(claimed.first().copied())
 }
 
 fn find_snapshot<'a>(snapshots: &'a [v1::Snapshot], text: &str) -> Option<&'a v1::Snapshot> {
@@ -25,8 +39,8 @@ fn find_snapshot<'a>(snapshots: &'a [v1::Snapshot], text: &str) -> Option<&'a v1
 pub async fn volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
     let quoted = quote::always(text);
     match pick_volume(&agent.volumes().await?, &agent.devices().await?, text) {
-        // If the pool is unavailable, the volume may exist after all, so report that instead.
-        Err(Error::Refused(unknown)) => Err(Error::Refused(match agent.check_pool().await {
+        // If a pool is unavailable, the volume may exist after all, so report that instead.
+        Err(Error::Refused(unknown)) => Err(Error::Refused(match agent.check_pools().await {
             Ok(()) => unknown,
             Err(reason) => format!("{quoted} is no disk or mounted volume, and {reason}"),
         })),
@@ -38,7 +52,7 @@ fn pick_volume(volumes: &[v1::Volume], devices: &[v1::Device], text: &str) -> Re
     let mut identified = devices.iter().filter(|device| !device.id.is_empty());
     let disk = identified.clone().find(|device| device.id == text);
     let quoted = quote::always(text);
-    match (find_volume(volumes, text), disk) {
+    match (find_volume(volumes, text)?, disk) {
         (Some(volume), disk) if volume.id == text || disk.is_none() => Ok(volume.clone()),
         (_, Some(disk)) => Ok(v1::Volume { size_bytes: disk.size_bytes, ..absent_disk(text) }),
         _ => Err(Error::Refused(match identified.find(|device| device.path == text) {
@@ -75,17 +89,31 @@ pub async fn pool_volume(agent: &Agent, text: &str) -> Result<v1::Volume> {
 }
 
 pub async fn snapshot(agent: &Agent, text: &str) -> Result<v1::Snapshot> {
-    let quoted = quote::always(text);
-    let missing = || format!("no snapshot is called {quoted}; see blockctl snapshots");
-    let snapshots = agent.snapshots().await?;
-    find_snapshot(&snapshots, text).cloned().ok_or_else(|| Error::Refused(missing()))
+    if let Some(snapshot) = find_snapshot(&agent.snapshots().await?, text) {
+        return Ok(snapshot.clone());
+    }
+    agent.check_pools().await?;
+    Err(Error::Refused(format!(
+        "no snapshot is called {}; see blockctl snapshots",
+        quote::always(text)
+    )))
 }
 
-/// Resolves to a pool volume or a snapshot.
-pub async fn in_pool(agent: &Agent, text: &str) -> Result<source::From> {
-    let mut volumes = agent.volumes().await?;
+/// Resolves to a pool volume or a snapshot. Also returns the name of its pool.
+pub async fn in_pool(agent: &Agent, text: &str) -> Result<(source::From, String)> {
+    let (mut volumes, snapshots) = (agent.volumes().await?, agent.snapshots().await?);
     volumes.retain(|volume| volume.kind() == VolumeKind::Pool);
-    pick_in_pool(&volumes, &agent.snapshots().await?, text)
+    let picked = match pick_in_pool(&volumes, &snapshots, text) {
+        Err(unknown) => return agent.check_pools().await.and(Err(unknown)),
+        Ok(picked) => picked,
+    };
+    let pool = match &picked {
+        source::From::VolumeId(id) => volumes.iter().find(|it| it.id == *id).map(names::pool),
+        source::From::SnapshotId(id) => {
+            snapshots.iter().find(|it| it.id == *id).map(|it| &*it.pool_name)
+        }
+    };
+    Ok((picked, pool.unwrap_or_default().into()))
 }
 
 fn pick_in_pool(
@@ -93,7 +121,7 @@ fn pick_in_pool(
     snapshots: &[v1::Snapshot],
     text: &str,
 ) -> Result<source::From> {
-    let volume = find_volume(volumes, text).map(|it| it.id.clone());
+    let volume = find_volume(volumes, text)?.map(|it| it.id.clone());
     let snapshot = find_snapshot(snapshots, text).map(|it| it.id.clone());
     let quoted = quote::always(text);
     match (volume, snapshot) {
@@ -132,6 +160,22 @@ mod tests {
         }
         assert!(pick("").is_err());
         assert!(pick("/dev/x").unwrap_err().to_string().ends_with("vol-1"));
+    }
+
+    #[test]
+    fn a_claim_names_its_volume_unless_two_were_made_for_it() {
+        let made_for = |id: &str, name: &str, claim: &str| {
+            let claim = Some(v1::ObjectName { namespace: "shop".into(), name: claim.into() });
+            let pool = Some(v1::PoolVolume { claim, ..Default::default() });
+            v1::Volume { id: id.into(), name: name.into(), pool, ..Default::default() }
+        };
+        let volumes =
+            [("1", "a", "db"), ("2", "b", "wal"), ("3", "shop/wal", "old"), ("4", "d", "old")]
+                .map(|(id, name, claim)| made_for(id, name, claim));
+        let find = |text| find_volume(&volumes, text).map(|found| found.map(|it| it.id.as_str()));
+        assert_eq!([find("shop/db").unwrap(), find("shop/wal").unwrap()], [Some("1"), Some("3")]);
+        assert_eq!(find("db").unwrap(), None);
+        assert!(find("shop/old").unwrap_err().to_string().ends_with("3 or 4"));
     }
 
     #[test]

@@ -92,18 +92,19 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: The pool is unavailable
-          description: Run blockctl pool on the node, which gives the cause and the fix.
+          summary: 'The pool {{ or $labels.pool "default" }} is unavailable'
+          description: Run blockctl pools on the node, which gives the cause and the fix.
 
       - alert: BlockPoolFilling
         expr: |
           (blockagent_pool_free_bytes - blockagent_pool_reserve_bytes) / blockagent_pool_size_bytes < 0.1
           and blockagent_pool_volumes > 0
+          unless ignoring (type, volume_group) blockagent_pool_info{type="lvm"}
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "The pool has {{ humanizePercentage $value }} left above its reserve"
+          summary: 'The pool {{ or $labels.pool "default" }} has {{ humanizePercentage $value }} left above its reserve'
           description: Writes to sparse volumes fail once it is full. Grow it, or delete snapshots that are no longer needed.
 
       - alert: BlockFormatRefused

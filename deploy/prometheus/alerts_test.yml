@@ -121,38 +121,43 @@ tests:
     interval: 1m
     input_series:
       - {series: 'blockagent_pool_up{instance="gone"}', values: 1 0+0x10}
-      - {series: 'blockagent_pool_up{instance="back"}', values: 1 0 1+0x9}
+      - {series: 'blockagent_pool_up{instance="back",pool="p"}', values: 1 0 1+0x9}
     alert_rule_test:
       - alertname: BlockPoolUnavailable
         eval_time: 4m
         exp_alerts:
           - exp_labels: {severity: critical, instance: gone}
             exp_annotations:
-              summary: The pool is unavailable
-              description: Run blockctl pool on the node, which gives the cause and the fix.
+              summary: The pool default is unavailable
+              description: Run blockctl pools on the node, which gives the cause and the fix.
 
-  - name: a nearly full pool fires, but a roomy or an unused one does not
+  - name: a nearly full pool fires, but a roomy or an unused one does not, nor one of logical volumes
     interval: 1m
     input_series:
-      - {series: 'blockagent_pool_size_bytes{instance="full"}', values: 100+0x10}
-      - {series: 'blockagent_pool_reserve_bytes{instance="full"}', values: 5+0x10}
-      - {series: 'blockagent_pool_free_bytes{instance="full"}', values: 13+0x10}
-      - {series: 'blockagent_pool_volumes{instance="full"}', values: 1+0x10}
-      - {series: 'blockagent_pool_size_bytes{instance="roomy"}', values: 100+0x10}
-      - {series: 'blockagent_pool_reserve_bytes{instance="roomy"}', values: 5+0x10}
-      - {series: 'blockagent_pool_free_bytes{instance="roomy"}', values: 20+0x10}
-      - {series: 'blockagent_pool_volumes{instance="roomy"}', values: 1+0x10}
-      - {series: 'blockagent_pool_size_bytes{instance="unused"}', values: 100+0x10}
-      - {series: 'blockagent_pool_reserve_bytes{instance="unused"}', values: 5+0x10}
-      - {series: 'blockagent_pool_free_bytes{instance="unused"}', values: 13+0x10}
-      - {series: 'blockagent_pool_volumes{instance="unused"}', values: 0+0x10}
+      - {series: 'blockagent_pool_size_bytes{instance="full",pool="p"}', values: 100+0x10}
+      - {series: 'blockagent_pool_reserve_bytes{instance="full",pool="p"}', values: 5+0x10}
+      - {series: 'blockagent_pool_free_bytes{instance="full",pool="p"}', values: 13+0x10}
+      - {series: 'blockagent_pool_volumes{instance="full",pool="p"}', values: 1+0x10}
+      - {series: 'blockagent_pool_size_bytes{instance="roomy",pool="p"}', values: 100+0x10}
+      - {series: 'blockagent_pool_reserve_bytes{instance="roomy",pool="p"}', values: 5+0x10}
+      - {series: 'blockagent_pool_free_bytes{instance="roomy",pool="p"}', values: 20+0x10}
+      - {series: 'blockagent_pool_volumes{instance="roomy",pool="p"}', values: 1+0x10}
+      - {series: 'blockagent_pool_size_bytes{instance="unused",pool="p"}', values: 100+0x10}
+      - {series: 'blockagent_pool_reserve_bytes{instance="unused",pool="p"}', values: 5+0x10}
+      - {series: 'blockagent_pool_free_bytes{instance="unused",pool="p"}', values: 13+0x10}
+      - {series: 'blockagent_pool_volumes{instance="unused",pool="p"}', values: 0+0x10}
+      - {series: 'blockagent_pool_size_bytes{instance="full",pool="fast"}', values: 100+0x10}
+      - {series: 'blockagent_pool_reserve_bytes{instance="full",pool="fast"}', values: 0+0x10}
+      - {series: 'blockagent_pool_free_bytes{instance="full",pool="fast"}', values: 0+0x10}
+      - {series: 'blockagent_pool_volumes{instance="full",pool="fast"}', values: 1+0x10}
+      - {series: 'blockagent_pool_info{instance="full",pool="fast",type="lvm",volume_group="vg0"}', values: 1+0x10}
     alert_rule_test:
       - alertname: BlockPoolFilling
         eval_time: 6m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: full}
+          - exp_labels: {severity: warning, instance: full, pool: p}
             exp_annotations:
-              summary: The pool has 8% left above its reserve
+              summary: The pool p has 8% left above its reserve
               description: Writes to sparse volumes fail once it is full. Grow it, or delete snapshots that are no longer needed.
 
   - name: a refusal fires at once, and ends by itself

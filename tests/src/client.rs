@@ -1,5 +1,6 @@
 //! A CSI client that plays the sidecars' part. [`Volume`](crate::Volume) plays kubelet's.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -62,11 +63,24 @@ pub struct Csi {
     pub socket: Socket,
     /// Stands for /var/lib/kubelet.
     pub kubelet_dir: PathBuf,
+    /// The StorageClass's, for creating volumes and asking for capacity.
+    pub parameters: HashMap<String, String>,
 }
 
 impl Csi {
     pub fn new(socket: impl Into<PathBuf>, kubelet_dir: impl Into<PathBuf>) -> Self {
-        Self { socket: Socket::new(socket), kubelet_dir: kubelet_dir.into() }
+        Self {
+            socket: Socket::new(socket),
+            kubelet_dir: kubelet_dir.into(),
+            parameters: HashMap::new(),
+        }
+    }
+
+    /// The same client, for a StorageClass with one more parameter.
+    pub fn with_parameter(&self, key: &str, value: &str) -> Self {
+        let mut copy = self.clone();
+        copy.parameters.insert(key.into(), value.into());
+        copy
     }
 
     /// The same client, with another deadline for each call.
@@ -89,7 +103,11 @@ impl Csi {
         self.socket.identity(csi::ProbeRequest {}, IdentityClient::probe).unwrap().ready.unwrap()
     }
 
-    pub fn create_with(&self, request: csi::CreateVolumeRequest) -> Result<csi::Volume, Status> {
+    pub fn create_with(
+        &self,
+        mut request: csi::CreateVolumeRequest,
+    ) -> Result<csi::Volume, Status> {
+        request.parameters.extend(self.parameters.clone());
         Ok(self.socket.controller(request, ControllerClient::create_volume)?.volume.unwrap())
     }
 
@@ -136,7 +154,8 @@ impl Csi {
 
     /// The room for a volume that is [`Source::Empty`] or [`Source::Preallocated`].
     pub fn capacity(&self, source: Source) -> Result<u64, Status> {
-        let parameters = Self::create_request(source, "", 0, Access::Block).parameters;
+        let mut parameters = Self::create_request(source, "", 0, Access::Block).parameters;
+        parameters.extend(self.parameters.clone());
         let request = csi::GetCapacityRequest { parameters, ..Default::default() };
         let reply = self.socket.controller(request, ControllerClient::get_capacity)?;
         Ok(reply.available_capacity.try_into().unwrap())

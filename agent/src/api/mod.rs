@@ -2,6 +2,7 @@
 
 mod call;
 mod peer;
+mod pool_status;
 mod reply;
 mod request;
 mod service;

@@ -25,14 +25,15 @@ pub fn volume(report: &Report) -> api::Volume {
         access: report.staged.as_ref().map(as_staged).or(record.map(|it| it.purpose)).map(access),
         staging: report.staged.as_ref().map(|staged| staging(staged, report)),
         problems: report.problems.iter().map(problem).collect(),
-        pool: report.entry.as_ref().map(pool_volume),
+        pool: report.entry.as_ref().map(|entry| pool_volume(entry, report)),
     }
 }
 
 pub fn snapshot(report: &Report) -> api::Snapshot {
     let (id, problems) = (report.id.as_str().into(), report.problems.iter().map(problem).collect());
+    let pool_name = report.pool.clone().unwrap_or_default();
     let Some(PoolEntry { record, allocated, .. }) = &report.entry else {
-        return api::Snapshot { id, problems, ..api::Snapshot::default() };
+        return api::Snapshot { id, problems, pool_name, ..api::Snapshot::default() };
     };
     api::Snapshot {
         id,
@@ -43,6 +44,7 @@ pub fn snapshot(report: &Report) -> api::Snapshot {
         allocated_bytes: *allocated,
         created_unix_seconds: record.created_unix_seconds.cast_signed(),
         access: Some(access(record.purpose)),
+        pool_name,
         problems,
     }
 }
@@ -145,7 +147,7 @@ fn access(purpose: Purpose) -> api::Access {
     api::Access { r#type: Some(r#type) }
 }
 
-fn pool_volume(entry: &PoolEntry) -> api::PoolVolume {
+fn pool_volume(entry: &PoolEntry, report: &Report) -> api::PoolVolume {
     let record = &entry.record;
     let from = |id: &VolumeId| match id.kind() {
         Kind::Snapshot => api::source::From::SnapshotId(id.as_str().into()),
@@ -159,6 +161,7 @@ fn pool_volume(entry: &PoolEntry) -> api::PoolVolume {
         claim: record.claim.clone().map(object_name),
         created_unix_seconds: record.created_unix_seconds.cast_signed(),
         pending_size_bytes: record.pending_size_bytes.unwrap_or(0),
+        pool_name: report.pool.clone().unwrap_or_default(),
     }
 }
 

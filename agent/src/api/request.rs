@@ -34,6 +34,11 @@ pub fn id(field: &str, id: &str) -> Result<VolumeId, Status> {
     text(field, id).map(VolumeId::new)
 }
 
+/// Empty for the default pool.
+pub fn pool_name(name: &str) -> Result<String, Status> {
+    if name.is_empty() { Ok(String::new()) } else { text("pool_name", name) }
+}
+
 pub fn kind(field: &str, kind: i32) -> Result<Option<Kind>, Status> {
     match api::VolumeKind::try_from(kind) {
         Ok(api::VolumeKind::Unspecified) => Ok(None),
@@ -154,6 +159,12 @@ pub fn create(request: &api::CreateVolumeRequest) -> Result<Create, Status> {
         size: size_range(request.size)?,
         purpose,
         preallocate: request.preallocate,
+        pool: pool_name(&request.pool_name)?,
+        sector_size: match request.sector_size {
+            0 => None,
+            size @ (512 | 4096) => Some(size),
+            size => return Err(invalid("sector_size", format_args!("is {size}. Use 512 or 4096"))),
+        },
         source: source.transpose()?,
         claim: object_name("claim", request.claim.as_ref())?,
         name,

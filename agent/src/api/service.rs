@@ -9,12 +9,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use super::call::Call;
-use super::{Api, reply, request, status};
-use crate::backing::Backings;
+use super::{Api, pool_status, reply, request, status};
+use crate::backing::{Backings, NamedPool};
 use crate::id::{Kind, VolumeId};
 use crate::ops;
 use crate::ops::queue::Job;
-use crate::volume::{Outcome, Report};
+use crate::volume::Outcome;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -113,11 +113,11 @@ impl Agent for Api {
     ) -> Reply<ListVolumesResponse> {
         let (_call, request) = Call::open(request)?;
         let kind = request::kind("kind", request.kind)?;
-        // A list of both kinds still has the disks, and the pool's volumes that are known.
+        // A list of both kinds still has the disks, and the pools' volumes that are known.
         match kind {
             Some(Kind::Disk) => {}
-            Some(_) => self.check_pool().await?,
-            None => drop(self.check_pool().await),
+            Some(_) => self.check_pools(false).await?,
+            None => drop(self.check_pools(false).await),
         }
         let ids = self.runner.volumes.ids(kind);
         let (ids, next_page_token) = request::page(ids, request.page_size, &request.page_token)?;
@@ -134,10 +134,9 @@ impl Agent for Api {
         let id = VolumeId::for_pool_volume(&want.name);
         let source = want.source.clone().filter(|source| source.kind() == Kind::Pool);
         let job = Job { name: want.name.clone(), source, ..call.job("create_volume", &id) };
-        let Outcome { changed, value: entry, .. } =
+        let Outcome { changed, value: report, .. } =
             self.run(&call, job, move |it, progress| ops::create(it, &want, progress)).await?;
-        let volume = Some(reply::volume(&Report::from_records(&id, Some(entry), None)));
-        Ok(CreateVolumeResponse { changed, volume }.into())
+        Ok(CreateVolumeResponse { changed, volume: Some(reply::volume(&report)) }.into())
     }
 
     async fn delete_volume(
@@ -165,9 +164,8 @@ impl Agent for Api {
         };
         let work =
             self.run(&call, job, move |it, progress| ops::snapshot(it, &name, &source, progress));
-        let Outcome { changed, value: entry, .. } = work.await?;
-        let snapshot = Some(reply::snapshot(&Report::from_records(&id, Some(entry), None)));
-        Ok(CreateSnapshotResponse { changed, snapshot }.into())
+        let Outcome { changed, value: report, .. } = work.await?;
+        Ok(CreateSnapshotResponse { changed, snapshot: Some(reply::snapshot(&report)) }.into())
     }
 
     async fn delete_snapshot(
@@ -186,14 +184,19 @@ impl Agent for Api {
         request: Request<ListSnapshotsRequest>,
     ) -> Reply<ListSnapshotsResponse> {
         let (_call, request) = Call::open(request)?;
-        self.check_pool().await?;
-        let pool = &self.backings().pool;
+        let (volumes, only) = (&self.runner.volumes, VolumeId::new(&request.snapshot_id));
+        match only.is_snapshot() {
+            true => {
+                self.backings().check_present(&only).await.map_err(|it| status::of_pool(&it))?
+            }
+            false => self.check_pools(request.allow_partial).await?,
+        }
         let passes = |filter: &str, id: Option<&VolumeId>| {
             filter.is_empty() || id.is_some_and(|it| it.as_str() == filter)
         };
-        let mut ids = pool.ids();
+        let mut ids = volumes.pool_ids();
         ids.retain(|id| {
-            let source = || pool.cached_entry(id).and_then(|entry| entry.record.source);
+            let source = || volumes.get(id).named_pool?.last_entry(id)?.record.source;
             id.is_snapshot()
                 && passes(&request.snapshot_id, Some(id))
                 && passes(&request.source_volume_id, source().as_ref())
@@ -243,7 +246,7 @@ impl Agent for Api {
         let of_node = self.read_off_thread(move |api| {
             api.doctor.check_node(&api.runner.volumes, request.recheck)
         });
-        let checks = [of_node.await?, self.doctor.check_pool(&self.runner.volumes).await];
+        let checks = [of_node.await?, self.doctor.check_pools(&self.runner.volumes).await];
         let response = GetNodeStatusResponse {
             checks: checks.into_iter().flatten().map(reply::check).collect(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -256,40 +259,14 @@ impl Agent for Api {
         &self,
         request: Request<GetPoolStatusRequest>,
     ) -> Reply<GetPoolStatusResponse> {
+        let (_call, request) = Call::open(request)?;
+        Ok(pool_status::describe(self.pool_named(&request.pool_name)?).await.into())
+    }
+
+    async fn list_pools(&self, request: Request<ListPoolsRequest>) -> Reply<ListPoolsResponse> {
         let _call = Call::open(request)?;
-        let dir = self.backings().pool.location();
-        let read = self.backings().read_pool(|pool| Ok((pool.space()?, pool.features())));
-        let (space, features) = match read.await {
-            Ok(read) => read,
-            // An error would leave the scheduler with the capacity that it last heard of.
-            Err(error) => {
-                return Ok(GetPoolStatusResponse {
-                    dir,
-                    unavailable: error.to_string(),
-                    ..Default::default()
-                }
-                .into());
-            }
-        };
-        let trial_error = features.as_ref().err().map(ToString::to_string).unwrap_or_default();
-        let features = features.ok();
-        let response = GetPoolStatusResponse {
-            dir,
-            trial_error,
-            unavailable: String::new(),
-            total_bytes: space.total,
-            free_bytes: space.free,
-            reserve_bytes: space.reserve,
-            overcommit: space.overcommit,
-            provisioned_bytes: space.provisioned,
-            available_bytes: space.available(),
-            available_preallocated_bytes: space.available_preallocated(),
-            reflink: features.is_some_and(|features| features.reflink),
-            direct_io: features.is_some_and(|features| features.direct_io),
-            volume_count: space.volumes as u32,
-            snapshot_count: space.snapshots as u32,
-        };
-        Ok(response.into())
+        Ok(ListPoolsResponse { pools: self.backings().for_each_pool(pool_status::describe).await }
+            .into())
     }
 
     async fn get_metrics(&self, request: Request<GetMetricsRequest>) -> Reply<GetMetricsResponse> {
@@ -322,16 +299,21 @@ impl Agent for Api {
     }
 
     async fn accept_pool(&self, request: Request<AcceptPoolRequest>) -> Reply<AcceptPoolResponse> {
-        let (call, AcceptPoolRequest { dry_run }) = Call::open(request)?;
+        let (call, AcceptPoolRequest { dry_run, pool_name }) = Call::open(request)?;
         call.require_root()?;
-        let found = self
-            .read_off_thread(move |api| api.backings().pool.accept_replacement(dry_run))
-            .await?;
+        let pool = self.pool_named(&pool_name)?;
+        let storage = Arc::clone(&pool.storage);
+        let found = self.read_off_thread(move |_| storage.accept_replacement(dry_run)).await?;
         let found = found.map_err(|error| status::of_pool(&error))?;
         let changed = !dry_run && !found.is_empty();
         if changed {
-            tracing::warn!(uid = call.caller.uid, "accepted a new pool: {}", found.join("; "));
-            self.backings().refresh_pool().await;
+            tracing::warn!(
+                uid = call.caller.uid,
+                pool = pool.name,
+                "accepted a new pool: {}",
+                found.join("; ")
+            );
+            pool.refresh().await;
         }
         Ok(AcceptPoolResponse { changed, found }.into())
     }
@@ -342,8 +324,20 @@ impl Api {
         &self.runner.volumes.backings
     }
 
-    async fn check_pool(&self) -> Result<(), Status> {
-        self.backings().read_pool(|_| Ok(())).await.map_err(|error| status::of_pool(&error))
+    fn pool_named(&self, name: &str) -> Result<Arc<NamedPool>, Status> {
+        let found = self.backings().pool_named(&request::pool_name(name)?).cloned();
+        found.map_err(|error| Status::not_found(status::of_pool(&error).message()))
+    }
+
+    /// Fails if a pool that may have volumes is unavailable or, with `any_will_do`, if all are.
+    async fn check_pools(&self, any_will_do: bool) -> Result<(), Status> {
+        let results = self.backings().check_pools().await;
+        match any_will_do && results.iter().any(Result::is_ok) {
+            true => Ok(()),
+            false => {
+                results.into_iter().try_for_each(|it| it.map_err(|error| status::of_pool(&error)))
+            }
+        }
     }
 
     async fn delete(

@@ -126,13 +126,23 @@ fn backing_code(error: &backing::Error) -> Code {
     use backing::Error::*;
     match error {
         NoSuchVolume => Code::NotFound,
-        NoRoom { .. } | Full | TooMany(_) | ReadOnly | TooFullToMount { .. } => {
-            Code::ResourceExhausted
-        }
-        NoSizeFits(_) | TooLarge(_) => Code::OutOfRange,
-        UsedByHost { .. } | UsedUnderOtherId { .. } | NotTrimmable(_) | FailedPrecondition(_) => {
-            Code::FailedPrecondition
-        }
+        // On this code the provisioner has the claim scheduled to another node.
+        NoSuchPool { .. }
+        | ResourceExhausted(_)
+        | NoRoom { .. }
+        | Full
+        | TooMany(_)
+        | ReadOnly
+        | TooFullToMount { .. } => Code::ResourceExhausted,
+        NoSizeFits(_) | NoExtentsFit { .. } | TooLarge(_) => Code::OutOfRange,
+        SectorSize(_) => Code::InvalidArgument,
+        Tool(error) => tool_code(error),
+        Lost { .. }
+        | InTwoPools(..)
+        | UsedByHost { .. }
+        | UsedUnderOtherId { .. }
+        | NotTrimmable(_)
+        | FailedPrecondition(_) => Code::FailedPrecondition,
         Loop(device::loops::Error::System(failure)) | System(failure) => system_code(failure),
         Unavailable(_) | CopyStopped | Loop(_) => Code::Unavailable,
         Device(error) => device_code(error),

@@ -9,14 +9,18 @@ pub fn check_unused(whole: &BlockDevice) -> Result<(), Error> {
     if whole.can_open_exclusively()? {
         return Ok(());
     }
-    let (disk, mounts) = (&whole.node, table::read().unwrap_or_default());
+    Err(Error::UsedByHost { disk: whole.node.clone(), holder: describe_user(&whole.node) })
+}
+
+/// Says what has a whole device that cannot be opened exclusively.
+pub fn describe_user(disk: &DeviceNode) -> String {
+    let mounts = table::read().unwrap_or_default();
     let describe = |node: &DeviceNode| {
         let mount = mounts.iter().find(|entry| entry.device == node.number);
         mount.map(|it| describe_mount(node, it)).or_else(|| describe_holder(node))
     };
     let unknown = "it is swap, is mounted in another mount namespace, or is open exclusively";
-    let holder = [disk].into_iter().chain(&disk.partitions()).find_map(describe);
-    Err(Error::UsedByHost { disk: disk.clone(), holder: holder.unwrap_or(unknown.into()) })
+    [disk].into_iter().chain(&disk.partitions()).find_map(describe).unwrap_or(unknown.into())
 }
 
 pub fn describe_mount(node: &DeviceNode, mount: &Entry) -> String {

@@ -1,22 +1,36 @@
 //! Where a volume's block device comes from.
 //!
 //! Each kind of storage is a folder that implements [`Backing`], and also [`Pool`] if it creates
-//! its own volumes. [`Backings::pool_of`] is the one place that picks a volume's backing.
+//! its own volumes. [`Backings`] is the one place that picks a volume's backing. `group` is the LVM
+//! volume group beneath a pool that has disks, whichever its type.
 
 mod backings;
+mod catalog;
+mod copy;
 pub mod disk;
 mod error;
+pub mod group;
 pub mod host_use;
 pub mod images;
+pub mod lvm;
+mod named_pool;
 mod pool;
 mod record;
+mod sectors;
 mod size;
 mod space;
 
 pub use backings::Backings;
+pub use blockagent_proto::DEFAULT_POOL;
+pub use catalog::Catalog;
 pub use error::{Error, Unavailable};
-pub use pool::{COPY_SAMPLE_BYTES, Draft, Features, Pool, Progress, Source};
+pub use named_pool::NamedPool;
+pub use pool::{
+    COPY_SAMPLE_BYTES, DiskStatus, Draft, Features, Layout, Pool, PoolDisk, PoolType, Progress,
+    Source,
+};
 pub use record::{ObjectName, PoolEntry, Purpose, Record};
+pub use sectors::choose_sector_size;
 pub use size::{NewSize, SizeComparison, SizeRange};
 pub use space::{Reserve, Space};
 
@@ -34,6 +48,12 @@ pub trait Backing: Send + Sync {
     /// Whether the agent creates and removes the block device, as it does a loop device. If not,
     /// the device may be the host's, and is checked for that before its first stage.
     fn owns_devices(&self) -> bool;
+
+    /// Whether a volume that is not staged is attached to be copied or wiped, so that a crash may
+    /// leave it attached with nobody to unstage it.
+    fn attaches_for_own_work(&self) -> bool {
+        false
+    }
 
     /// Whether the volume is known to exist. Reads nothing that could hang.
     fn exists(&self, id: &VolumeId) -> bool;
@@ -272,6 +292,8 @@ pub enum Fault {
     PoolUnavailable(String),
     RecordDamaged(String),
     DataMissing(String),
+    Lost(String),
+    InTwoPools(String),
     PoolFull(String),
     PoolNearlyFull(String),
 }

@@ -1,6 +1,9 @@
 //! The interface of a backing that creates its own volumes and snapshots.
 
+use std::any::Any;
 use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,13 +21,27 @@ pub const COPY_SAMPLE_BYTES: u64 = 64 << 20;
 pub trait Pool: Backing {
     // The pool as a whole.
 
-    /// Where the pool is, as the config names it.
-    fn location(&self) -> String;
+    /// How a message names it, such as "the pool fast".
+    fn title(&self) -> String;
+
+    /// What it is made of. Never hangs.
+    fn layout(&self) -> Layout;
+
+    /// Whether every volume has all its space from the start.
+    fn is_thick(&self) -> bool;
+
+    /// False if it has never had any storage on this node, and so cannot have a volume even though
+    /// it is unavailable. Never hangs for long.
+    fn may_have_volumes(&self) -> bool;
+
+    /// Whether the loss of all its storage has been accepted, and it has no new storage yet. It is
+    /// then unavailable, and known to have nothing.
+    fn has_lost_everything(&self) -> bool;
 
     /// Fails unless the storage is there and is this node's pool.
     fn check_present(&self) -> Result<(), Error>;
 
-    /// Takes whatever is at the pool's location for the pool. Returns what the operator should
+    /// Goes on with the storage that is there now. Returns what the operator should
     /// know before agreeing to that, which is nothing if the pool is present.
     fn accept_replacement(&self, dry_run: bool) -> Result<Vec<String>, Error>;
 
@@ -34,7 +51,8 @@ pub trait Pool: Backing {
     fn space(&self) -> Result<Space, Error>;
 
     /// As [`Self::space`], but leaves `provisioned`, `taken_by_others` and the counts at zero.
-    fn space_without_volume_sums(&self) -> Result<Space, Failure>;
+    /// `None` for a pool that has no sparse volumes.
+    fn space_for_sparse_volumes(&self) -> Result<Option<Space>, Failure>;
 
     fn features(&self) -> Result<Features, Error>;
 
@@ -52,7 +70,7 @@ pub trait Pool: Backing {
     /// Reads the entry. `None` only if the pool is present and has no such volume or snapshot.
     fn entry(&self, id: &VolumeId) -> Result<Option<PoolEntry>, Error>;
 
-    /// Opens a volume or snapshot to copy it. A snapshot may be deleted meanwhile, which must do
+    /// Opens a volume or snapshot to copy it. A snapshot's delete may come meanwhile, which must do
     /// the copy no harm.
     fn open_source(&self, id: &VolumeId) -> Result<Option<Source>, Error>;
 
@@ -63,11 +81,13 @@ pub trait Pool: Backing {
         last_seen: Option<&DeviceNode>,
     ) -> Result<Option<BlockDevice>, Failure>;
 
-    /// Begins a volume or snapshot. `source` is what will be copied into it, if anything.
+    /// Begins a volume or snapshot. `source` is what will be copied into it, if anything, and may
+    /// be in another pool. The pool may raise the record's size, as far as `size_limit`.
     fn create(
         &self,
         id: &VolumeId,
         record: Record,
+        size_limit: Option<u64>,
         source: Option<&Source>,
     ) -> Result<Box<dyn Draft + '_>, Error>;
 
@@ -102,27 +122,101 @@ pub trait Draft {
 pub struct Source {
     pub id: VolumeId,
     pub entry: PoolEntry,
-    /// Its data, read-only.
+    /// Its image or its device, read-only.
     pub file: File,
+    /// Undoes what opening it took. It is dropped after the file.
+    pub(super) _guard: Option<Box<dyn Any>>,
 }
 
 impl Source {
     /// Its size without the holes.
     pub fn data_bytes(&self) -> Result<u64, Failure> {
-        extents::data_bytes(&self.file).doing("find the data in an image")
+        let (mut total, mut at) = (0, 0);
+        while let Some(extent) = self.next_data(at)? {
+            (total, at) = (total + extent.end - extent.start, extent.end);
+        }
+        Ok(total)
     }
 
-    pub fn modified(&self) -> Result<SystemTime, Failure> {
-        self.file.metadata().and_then(|it| it.modified()).doing("examine an image")
+    /// The first stretch of data at or after `from`. A device does not tell where its data is.
+    pub(super) fn next_data(&self, from: u64) -> Result<Option<Range<u64>>, Failure> {
+        match self.is_device()? {
+            true => Ok(Some(from..self.entry.size).filter(|rest| !rest.is_empty())),
+            false => extents::next(&self.file, from).doing("find the data in an image"),
+        }
     }
+
+    /// `None` for a device, whose node's time says nothing of its data.
+    pub fn modified(&self) -> Result<Option<SystemTime>, Failure> {
+        let modified =
+            self.file.metadata().and_then(|it| it.modified()).doing("examine an image")?;
+        Ok((!self.is_device()?).then_some(modified))
+    }
+
+    fn is_device(&self) -> Result<bool, Failure> {
+        Ok(self.file.metadata().doing("examine the source")?.file_type().is_block_device())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PoolType {
+    #[default]
+    Images,
+    Lvm,
+}
+
+impl PoolType {
+    /// As the config spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Images => "images",
+            Self::Lvm => "lvm",
+        }
+    }
+}
+
+/// What a pool is made of.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub pool_type: PoolType,
+    /// The folder of its images.
+    pub dir: Option<PathBuf>,
+    pub volume_group: Option<String>,
+    pub disks: Vec<PoolDisk>,
+}
+
+#[derive(Clone, Debug)]
+pub struct PoolDisk {
+    /// `None` if it has no identity of its own.
+    pub id: Option<VolumeId>,
+    /// `None` if it is missing.
+    pub node: Option<DeviceNode>,
+    pub status: DiskStatus,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum DiskStatus {
+    InUse,
+    Missing,
+    /// It matches the pool's `disks`, and was left alone for this reason.
+    NotTaken(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Features {
     pub reflink: bool,
     pub direct_io: bool,
-    /// The sector size that a new volume gets.
+    /// The sector size with which a volume is fastest.
     pub sector_size: u32,
+    /// A volume can have no other.
+    pub has_fixed_sector_size: bool,
+}
+
+impl Features {
+    /// Those that a new volume can have.
+    pub fn sector_sizes(self) -> Vec<u32> {
+        if self.has_fixed_sector_size { vec![self.sector_size] } else { vec![512, 4096] }
+    }
 }
 
 /// How far a copy has come.

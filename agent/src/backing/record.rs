@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::size::likely_request;
+use super::size::{NewSize, likely_request};
 use crate::filesystem::{Filesystem, History};
 use crate::id::VolumeId;
 use crate::store;
@@ -55,6 +55,29 @@ impl Record {
         // A later step of the same growth may ask for the rounded size.
         let noted = self.requested_bytes.entry(size).or_insert(requested);
         *noted = requested.min(*noted);
+    }
+
+    /// Notes a growth from `current` that is to be made at the next stage.
+    pub fn defer_growth(&mut self, current: u64, size: NewSize) {
+        self.pending_size_bytes = Some(size.bytes);
+        self.note_growth(current, size.bytes, size.requested.unwrap_or(size.bytes));
+    }
+
+    #[cfg(test)]
+    pub fn example() -> Self {
+        Self {
+            name: "data".into(),
+            created_unix_seconds: 0,
+            size_bytes: 1 << 30,
+            sector_size: 512,
+            preallocated: false,
+            purpose: Purpose::Block,
+            source: None,
+            claim: None,
+            history: History::default(),
+            pending_size_bytes: None,
+            requested_bytes: BTreeMap::new(),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The size that a caller asks for, and how a volume compares with it.
 
+use super::Error;
 use crate::device::DeviceNode;
 
 /// CSI's capacity range. `required` is at most `limit`, and both are under 2^63.
@@ -38,6 +39,8 @@ pub struct NewSize {
     pub bytes: u64,
     /// As it was asked for, if it was.
     pub requested: Option<u64>,
+    /// How far the backing may round it up further.
+    pub limit: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -52,6 +55,28 @@ pub struct SizeComparison {
     pub short_device: Option<DeviceNode>,
     /// A partition that ends too far before the wanted size.
     pub short_partition: Option<DeviceNode>,
+}
+
+impl SizeComparison {
+    /// For a pool volume whose storage has `size` bytes. `staged` is its device, if it is staged.
+    pub(super) fn in_pool(
+        size: u64,
+        staged: Option<&DeviceNode>,
+        range: SizeRange,
+    ) -> Result<Self, Error> {
+        let wanted = match range.required.filter(|&required| required > size) {
+            Some(required) => range.fit(required).ok_or(Error::NoSizeFits(required))?,
+            None => size,
+        };
+        let current = staged.map_or(size, DeviceNode::size);
+        Ok(Self {
+            current,
+            wanted,
+            is_large_enough: current >= wanted,
+            is_read_only: staged.is_some_and(DeviceNode::is_read_only),
+            ..Self::default()
+        })
+    }
 }
 
 #[cfg(test)]

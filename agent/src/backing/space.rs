@@ -7,6 +7,16 @@ pub enum Reserve {
     Bytes(u64),
 }
 
+impl Reserve {
+    /// In bytes, for a pool of `total` bytes.
+    pub fn of(self, total: u64) -> u64 {
+        match self {
+            Self::Percent(percent) => (total as f64 * percent / 100.0) as u64,
+            Self::Bytes(bytes) => bytes,
+        }
+    }
+}
+
 /// Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Space {
@@ -14,7 +24,12 @@ pub struct Space {
     pub free: u64,
     /// The free space with ext4's reserved blocks, which a loop device may use because it writes as root.
     pub free_for_root: u64,
+    /// What no volume has, and is not free until it has been zeroed.
+    pub zeroing: u64,
+    /// It takes no new volumes.
     pub is_read_only: bool,
+    /// Every volume has all its space, and takes none beyond its size.
+    pub is_thick: bool,
     pub reserve: u64,
     pub overcommit: f64,
     /// The sizes of all volumes, and the data in all snapshots.
@@ -43,7 +58,8 @@ impl Space {
     }
 
     pub fn available_preallocated(&self) -> u64 {
-        self.available().min(whole_mebibytes(self.free_for_data()))
+        let free = if self.is_thick { self.free } else { self.free_for_data() };
+        self.available().min(whole_mebibytes(free))
     }
 
     /// The free space above the reserve, less the little that a volume's own metadata takes.

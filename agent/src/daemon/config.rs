@@ -2,8 +2,9 @@
 
 mod effective;
 mod hints;
+mod pools;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
@@ -15,7 +16,8 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error as _, IgnoredAny, MapAccess, SeqAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::backing::Reserve;
+pub use self::pools::{Pool, Storage};
+use crate::backing::DEFAULT_POOL;
 use crate::filesystem;
 use crate::mount::MountOptions;
 
@@ -43,7 +45,10 @@ pub struct Config {
     pub mount_roots: Vec<PathBuf>,
     pub allowed_uids: Vec<u32>,
     pub devices: Devices,
+    #[serde(deserialize_with = "pools::default_pool")]
     pub pool: Pool,
+    #[serde(deserialize_with = "pools::named_pools", skip_serializing_if = "BTreeMap::is_empty")]
+    pub pools: BTreeMap<String, Pool>,
     pub trim: Trim,
     pub filesystem: Filesystem,
     pub tools: Tools,
@@ -56,19 +61,6 @@ pub struct Devices {
     #[serde(deserialize_with = "path")]
     pub link_dir: PathBuf,
     pub allow: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Pool {
-    #[serde(deserialize_with = "path")]
-    pub dir: PathBuf,
-    #[serde(deserialize_with = "reserve", serialize_with = "effective::reserve")]
-    pub reserve: Reserve,
-    #[serde(deserialize_with = "overcommit")]
-    pub overcommit: f64,
-    #[serde(deserialize_with = "freeze_seconds")]
-    pub freeze_seconds: f64,
 }
 
 #[derive(Debug, PartialEq, Deserialize, Serialize)]
@@ -121,6 +113,7 @@ impl Default for Config {
             allowed_uids: Vec::new(),
             devices: Devices::default(),
             pool: Pool::default(),
+            pools: BTreeMap::new(),
             trim: Trim::default(),
             filesystem: Filesystem::default(),
             tools: Tools::default(),
@@ -132,13 +125,6 @@ impl Default for Config {
 impl Default for Devices {
     fn default() -> Self {
         Self { link_dir: "/etc/blockagent/devices".into(), allow: Vec::new() }
-    }
-}
-
-impl Default for Pool {
-    fn default() -> Self {
-        let dir = "/var/lib/blockagent/pool".into();
-        Self { dir, reserve: Reserve::Percent(5.0), overcommit: 10.0, freeze_seconds: 30.0 }
     }
 }
 
@@ -183,12 +169,20 @@ impl Config {
         self.runtime_dir.join("private")
     }
 
+    /// With their names. The default pool comes first.
+    pub fn all_pools(&self) -> impl Iterator<Item = (&str, &Pool)> {
+        let named = self.pools.iter().map(|(name, pool)| (name.as_str(), pool));
+        [(DEFAULT_POOL, &self.pool)].into_iter().chain(named)
+    }
+
     fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
         let text = str::from_utf8(bytes).context("save it as UTF-8")?;
-        toml::from_str(text).map_err(|error: toml::de::Error| {
+        let config: Self = toml::from_str(text).map_err(|error: toml::de::Error| {
             let hint = error.span().and_then(|span| pasting_hint(text, span.start));
             anyhow!("{error}{}", hint.unwrap_or_default())
-        })
+        })?;
+        pools::check_apart(&Vec::from_iter(config.all_pools())).map_err(anyhow::Error::msg)?;
+        Ok(config)
     }
 }
 
@@ -288,17 +282,6 @@ fn address<'de, D: Deserializer<'de>>(value: D) -> Result<Option<SocketAddr>, D:
     parsed.map(Some).ok_or_else(|| D::Error::custom(format!("{text:?} is not an address; {fix}")))
 }
 
-fn reserve<'de, D: Deserializer<'de>>(value: D) -> Result<Reserve, D::Error> {
-    let text = value.deserialize_any(NumberOrText)?;
-    match text.trim().strip_suffix('%').map(|number| number.trim().parse()) {
-        Some(Ok(percent)) if (0.0..100.0).contains(&percent) => Ok(Reserve::Percent(percent)),
-        Some(_) => Err(D::Error::custom("write a share from 0% to under 100%, or a size")),
-        None => size::parse(&text).map(Reserve::Bytes).map_err(|error| {
-            D::Error::custom(format!("{error}. For a share of the pool, write one such as \"5%\""))
-        }),
-    }
-}
-
 fn memory_limit<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Error> {
     match size::parse(&value.deserialize_any(NumberOrText)?).map_err(D::Error::custom)? {
         bytes @ ..0x10_0000 => Err(D::Error::custom(format!(
@@ -318,24 +301,6 @@ fn interval<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::
             "write a time from a second to a year with its unit, such as \"30m\", \"12h\" or \"7d\", or write \"off\"",
         )),
     }
-}
-
-fn overcommit<'de, D: Deserializer<'de>>(value: D) -> Result<f64, D::Error> {
-    number_between(value, 1.0, 1e6)
-}
-
-fn freeze_seconds<'de, D: Deserializer<'de>>(value: D) -> Result<f64, D::Error> {
-    number_between(value, 0.001, 3600.0)
-}
-
-fn number_between<'de, D: Deserializer<'de>>(
-    value: D,
-    least: f64,
-    most: f64,
-) -> Result<f64, D::Error> {
-    let number = value.deserialize_any(NumberOrText)?.trim().parse().ok();
-    let number = number.filter(|number| (least..=most).contains(number));
-    number.ok_or_else(|| D::Error::custom(format!("write a number from {least} to {most}")))
 }
 
 /// People write `10`, `10.0` and `"10"` alike.
@@ -364,6 +329,7 @@ impl Visitor<'_> for NumberOrText {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backing::Reserve;
 
     #[test]
     fn the_packaged_config_shows_the_real_defaults() {

@@ -9,7 +9,6 @@ mod startup;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
@@ -30,7 +29,7 @@ struct Flags {
     /// The config file [default: /etc/blockagent/config.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Check the config, print the settings that it gives, and exit
+    /// Check the config, print the settings that it gives and the disks that pools would take, and exit
     #[arg(long, conflicts_with = "thaw")]
     check: bool,
     /// Thaw the filesystems that a stopped agent left frozen, and exit
@@ -60,7 +59,8 @@ fn run(flags: &Flags) -> anyhow::Result<()> {
         loaded => loaded?,
     };
     if flags.check {
-        io::stdout().write_all(loaded.report()?.as_bytes()).context("cannot print the settings")?;
+        let report = loaded.report()? + &startup::preview_disks(&loaded.config)?;
+        io::stdout().write_all(report.as_bytes()).context("cannot print the settings")?;
         loaded.hints.iter().for_each(|hint| eprintln!("blockagent: note: {hint}."));
         return Ok(());
     }
@@ -71,7 +71,7 @@ fn run(flags: &Flags) -> anyhow::Result<()> {
     logging::start();
     let Loaded { config, hints, .. } = loaded;
     if flags.thaw {
-        return Ok(Freezer::new(&config.private_dir(), Duration::ZERO).thaw_left_frozen()?);
+        return Ok(Freezer::new(&config.private_dir()).thaw_left_frozen()?);
     }
     hints.iter().for_each(|hint| tracing::warn!("in the config, {hint}"));
     service::run(config)

@@ -15,6 +15,7 @@ use tokio::time::{interval, sleep, timeout};
 use super::config::Config;
 use super::{folder_locks, startup};
 use crate::api::Api;
+use crate::backing::NamedPool;
 use crate::metrics::{self, Metrics};
 use crate::ops::{self, Runner};
 use crate::{doctor, store, sys};
@@ -43,7 +44,7 @@ async fn serve(config: &Config, predecessor_is_stuck: bool) -> anyhow::Result<()
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let runner = Arc::new(Runner::new(startup::open_volumes(config, predecessor_is_stuck)?));
     let volumes = &runner.volumes;
-    volumes.backings.refresh_pool().await;
+    volumes.backings.for_each_pool(NamedPool::refresh).await;
     let metrics = Arc::new(Metrics::new(Arc::clone(&runner))?);
     if let Some(address) = config.metrics.listen {
         tokio::spawn(serve_metrics(address, Arc::clone(&metrics)));
@@ -52,9 +53,14 @@ async fn serve(config: &Config, predecessor_is_stuck: bool) -> anyhow::Result<()
         listen(config).with_context(|| format!("cannot listen at {}", config.socket.display()))?;
     let doctor = Arc::new(startup::doctor(config));
     doctor::log(&doctor.check_node(volumes, true));
-    doctor::log(&doctor.check_pool(volumes).await);
+    doctor::log(&doctor.check_pools(volumes).await);
 
-    tokio::spawn(Arc::clone(&volumes.backings).watch_pool());
+    for pool in &volumes.backings.pools {
+        tokio::spawn(Arc::clone(pool).watch());
+    }
+    if config.all_pools().any(|(_, pool)| pool.origin().is_some()) {
+        tokio::spawn(Arc::clone(&metrics).trace_pool_disks());
+    }
     tokio::spawn(ops::maintain(Arc::clone(&runner)));
     tokio::spawn(expire_histories(Arc::clone(&runner)));
     if let Some(limit) = sd_notify::watchdog_enabled() {

@@ -2,6 +2,7 @@
 //!
 //! The watcher keeps a list of the disks with hardware behind them. Links are read when asked for.
 
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -24,6 +25,8 @@ pub struct Inventory {
     link_dir: PathBuf,
     allow: Vec<String>,
     hardware: Mutex<Arc<[ScanResult]>>,
+    /// The pool that each of these disks belongs to.
+    pool_disks: Mutex<HashMap<VolumeId, String>>,
     changes: watch::Sender<()>,
     pub watcher: Watcher,
 }
@@ -40,15 +43,26 @@ pub struct Listing {
 }
 
 impl Inventory {
-    /// Scans the disks, and keeps watching them.
-    pub fn start(link_dir: &Path, allow: &[String]) -> Result<Arc<Self>, Failure> {
-        let inventory = Arc::new(Self {
+    /// Scans the disks once, and changes nothing.
+    pub fn scan_once(link_dir: &Path, allow: &[String]) -> Result<Arc<Self>, Failure> {
+        let inventory = Self::empty(link_dir, allow);
+        inventory.rescan().map(|_| inventory)
+    }
+
+    fn empty(link_dir: &Path, allow: &[String]) -> Arc<Self> {
+        Arc::new(Self {
             link_dir: link_dir.into(),
             allow: allow.into(),
             hardware: Mutex::default(),
+            pool_disks: Mutex::default(),
             changes: watch::Sender::new(()),
             watcher: Watcher::default(),
-        });
+        })
+    }
+
+    /// Scans the disks, and keeps watching them.
+    pub fn start(link_dir: &Path, allow: &[String]) -> Result<Arc<Self>, Failure> {
+        let inventory = Self::empty(link_dir, allow);
         // Without the folder there are no links, which is no reason not to start.
         drop(fs::create_dir_all(link_dir));
         let watched = Arc::clone(&inventory);
@@ -63,6 +77,28 @@ impl Inventory {
     /// Signals after each block uevent or change of links, once the inventory reflects it.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
+    }
+
+    /// The attached disks that have hardware behind them, eligible or not.
+    pub fn disks(&self) -> Vec<Disk> {
+        let scanned = self.last_scan();
+        let disks = scanned.iter().filter_map(|(_, disk)| disk.as_ref().ok());
+        disks.filter(|disk| disk.is_current() && disk.node.size() > 0).cloned().collect()
+    }
+
+    /// Keeps these disks, and no others of this pool, from being used as volumes.
+    pub fn set_disks_of_pool(&self, pool: &str, ids: impl Iterator<Item = VolumeId>) {
+        let mut pool_disks = lock(&self.pool_disks);
+        pool_disks.retain(|_, owner| owner != pool);
+        pool_disks.extend(ids.map(|id| (id, pool.to_owned())));
+    }
+
+    /// Whether a link in the link folder leads to the disk.
+    pub fn is_linked(&self, disk: &Disk) -> bool {
+        let names = node::entries(&self.link_dir).unwrap_or_default();
+        let linked =
+            names.into_iter().filter_map(|name| self.follow_link(&VolumeId::new(name)).ok()?);
+        linked.into_iter().any(|it| it.instance == disk.instance)
     }
 
     /// The one eligible disk that has this id.
@@ -85,6 +121,11 @@ impl Inventory {
         let disk = matches.next().ok_or_else(absent)?;
         if let Some(other) = matches.find(|other| other.node != disk.node) {
             return Err(Ineligible::Ambiguous(disk.node.clone(), other.node.clone()).into());
+        }
+        if let Some(pool) =
+            disk.identity.id.as_ref().and_then(|id| lock(&self.pool_disks).get(id).cloned())
+        {
+            return Err(Ineligible::InPool(disk.node.clone(), pool).into());
         }
         if linked.is_none() && !self.allows(disk) {
             return Err(Ineligible::NotAllowed(disk.node.clone()).into());
@@ -140,8 +181,8 @@ impl Inventory {
         Listing { id, instance, identity, attach_name, linked, ineligible }
     }
 
-    /// Reads the list of disks again, and returns whether it could identify every one. Only the
-    /// watcher's thread calls this.
+    /// Reads the list of disks again, and returns whether it could identify every one. Only one
+    /// thread calls this.
     fn rescan(&self) -> Result<bool, Failure> {
         let is_virtual = |name: &str| {
             ["loop", "ram", "zram", "dm-", "md", "sr"].iter().any(|start| name.starts_with(start))
@@ -256,7 +297,7 @@ fn is_stale_by_id(via: &Path, identity: &Identity) -> bool {
 }
 
 /// `*` stands for any text.
-fn matches_pattern(pattern: &str, text: &str) -> bool {
+pub fn matches_pattern(pattern: &str, text: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
     text.strip_prefix(start).is_some_and(|text| {
         (0..=text.len()).filter_map(|skip| text.get(skip..)).any(|end| matches_pattern(rest, end))

@@ -4,6 +4,7 @@ mod block;
 mod disk;
 mod inventory;
 pub mod loops;
+pub mod mapper;
 mod node;
 mod nvme;
 pub mod nvme_stats;
@@ -14,7 +15,7 @@ use std::path::PathBuf;
 
 pub use block::BlockDevice;
 pub use disk::{Disk, DiskKind};
-pub use inventory::{Inventory, Listing};
+pub use inventory::{Inventory, Listing, matches_pattern};
 pub use node::{DeviceInstance, DeviceNode, DeviceNumber};
 pub use stats::DeviceStats;
 
@@ -55,6 +56,8 @@ pub enum Ineligible {
          id to devices.allow in the agent's config"
     )]
     NotAllowed(DeviceNode),
+    #[error("{0} belongs to the pool {1}. Create a volume in that pool instead")]
+    InPool(DeviceNode, String),
     #[error("{0} has no serial number or WWID. Link it in devices.link_dir to give it an id")]
     Anonymous(DeviceNode),
     #[error("the identity of {0} cannot be read ({1}). Check the kernel's log")]

@@ -84,6 +84,23 @@ impl DeviceNode {
         Ok(names.iter().filter(|name| wanted(name)).filter_map(|name| Self::named(name)).collect())
     }
 
+    /// The names of all block devices but those that volumes come and go on, in order.
+    pub fn names_of_possible_disks() -> Vec<String> {
+        let mut names = entries(Path::new("/sys/class/block")).unwrap_or_default();
+        let is_logical_volume = |name: &str| {
+            let uuid = sys::read_attribute(format!("/sys/block/{name}/dm/uuid"));
+            uuid.is_ok_and(|it| it.starts_with("LVM-"))
+        };
+        names.retain(|name| !name.starts_with("loop") && !is_logical_volume(name));
+        names.sort();
+        names
+    }
+
+    /// Whether it is a device-mapper device.
+    pub fn is_mapped(&self) -> bool {
+        self.name.starts_with("dm-")
+    }
+
     pub fn path(&self) -> PathBuf {
         // sysfs spells a slash in a device's name as `!`.
         Path::new("/dev").join(self.name.replace('!', "/"))
@@ -170,9 +187,11 @@ impl DeviceNode {
         // In this order, a write that ends between the two reads is still seen by one of them.
         let in_flight = self.attribute("inflight").ok()??;
         let settled = in_flight.split_whitespace().nth(1) == Some("0");
-        let counters = self
-            .counters()
-            .filter(|_| settled && self.numeric_attribute("queue/iostats") == Some(1))?;
+        // Before 6.5, Linux counts a device-mapper device's I/O though it shows `iostats` as off. Later
+        // kernels obey the switch, and turn it on themselves.
+        let is_counted = self.numeric_attribute("queue/iostats") == Some(1)
+            || self.is_mapped() && sys::kernel_version() < (6, 5);
+        let counters = self.counters().filter(|_| settled && is_counted)?;
         Some(counters.get(6)? + counters.get(13)?)
     }
 }

@@ -16,10 +16,10 @@ use rustix::thread::CapabilitySet;
 use crate::check::{Check, Severity};
 use crate::filesystem::Filesystem;
 use crate::latency::Tracer;
-use crate::lock;
 use crate::sys::process::has_capability;
 use crate::tool::Tool;
 use crate::volume::Volumes;
+use crate::{lock, sys};
 
 /// Has the config keys of the same names, whose values it checks.
 pub struct Doctor {
@@ -31,7 +31,7 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    /// Checks all but the pool. Only with `run_tools` does this start a process or write anything.
+    /// Checks all but the pools. Only with `run_tools` does this start a process or write anything.
     /// Otherwise it reports the tools' last results.
     pub fn check_node(&self, volumes: &Volumes, run_tools: bool) -> Vec<Check> {
         if run_tools {
@@ -55,8 +55,8 @@ impl Doctor {
         checks
     }
 
-    pub async fn check_pool(&self, volumes: &Volumes) -> Vec<Check> {
-        storage::pool(&volumes.backings, self.mount_roots.clone()).await
+    pub async fn check_pools(&self, volumes: &Volumes) -> Vec<Check> {
+        storage::pools(&volumes.backings, &self.mount_roots).await
     }
 }
 
@@ -72,8 +72,7 @@ pub fn log(checks: &[Check]) {
 
 fn kernel() -> Check {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let mut numbers = release.split(['.', '-']).map(|number| number.parse().unwrap_or(0u32));
-    match (numbers.next(), numbers.next()) >= (Some(5), Some(14)) {
+    match sys::kernel_version() >= (5, 14) {
         true => Check::passed("kernel", format!("Linux {release}")),
         false => Check::failed(
             "kernel",

@@ -1,4 +1,4 @@
-//! The checks of where the agent keeps things: its own folders, and the pool.
+//! The checks of where the agent keeps things: its own folders, and the pools.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::fs::{Access, access, statvfs};
 
-use crate::backing::{self, Backings, Unavailable};
+use crate::backing::{self, Backings, DEFAULT_POOL, NamedPool, Unavailable};
 use crate::check::{Check, Severity};
 use crate::id::Kind;
 
@@ -43,19 +43,50 @@ fn write_in(dir: &Path) -> io::Result<()> {
 }
 
 /// Never waits long for a pool that hangs.
-pub async fn pool(backings: &Arc<Backings>, mount_roots: Vec<PathBuf>) -> Vec<Check> {
-    let checks = backings.read_pool(move |pool| pool.checks(&mount_roots)).await;
-    let checks = checks.unwrap_or_else(|error| vec![unavailable(&error)]);
-    let all = backings.pool.prerequisite_checks().into_iter().chain(checks);
-    all.map(|check| Check { affects: Some(Kind::Pool), ..check }).collect()
+pub async fn pools(backings: &Backings, mount_roots: &[PathBuf]) -> Vec<Check> {
+    let check = |pool: Arc<NamedPool>| {
+        let mount_roots = mount_roots.to_vec();
+        async move {
+            let checks = Arc::clone(&pool).read(move |pool| pool.checks(&mount_roots)).await;
+            let checks = checks.unwrap_or_else(|error| vec![unavailable(&error)]);
+            let all = pool.storage.prerequisite_checks().into_iter().chain(checks);
+            Vec::from_iter(
+                all.map(|check| Check { name: name_for(&pool, check.name.clone()), ..check }),
+            )
+        }
+    };
+    let by_pool = backings.for_each_pool(check).await;
+    let is_fatal = |check: &Check| check.severity == Severity::Fatal;
+    let has_working_pool = by_pool.iter().any(|checks| !checks.iter().any(is_fatal));
+    let mut all: Vec<Check> = Vec::new();
+    for mut check in by_pool.into_iter().flatten() {
+        // A fatal check takes the shim out of service, for the other pools too.
+        if has_working_pool && is_fatal(&check) {
+            check.severity = Severity::Error;
+        }
+        // Pools share what they need of the node.
+        if all.iter().all(|earlier| earlier.name != check.name) {
+            all.push(Check { affects: Some(Kind::Pool), ..check });
+        }
+    }
+    all
+}
+
+/// The check "pool space" of the pool `fast` is "pool fast: space".
+fn name_for(pool: &NamedPool, name: String) -> String {
+    match name.strip_prefix("pool").filter(|_| pool.name != DEFAULT_POOL) {
+        None => name,
+        Some("") => format!("pool {}: status", pool.name),
+        Some(subject) => format!("pool {}:{subject}", pool.name),
+    }
 }
 
 fn unavailable(error: &backing::Error) -> Check {
-    let backing::Error::Unavailable(Unavailable { location, cause, fix, is_hung }) = error else {
+    let backing::Error::Unavailable(Unavailable { pool, cause, fix, is_hung }) = error else {
         let fix = "Check its disk and the kernel's log";
         return Check::failed("pool", Severity::Fatal, error.to_string(), fix);
     };
     // One that is only slow must not take the shim out of service.
     let severity = if *is_hung { Severity::Error } else { Severity::Fatal };
-    Check::failed("pool", severity, format!("{location} is unavailable: {cause}"), *fix)
+    Check::failed("pool", severity, format!("{pool} is unavailable: {cause}"), fix)
 }

@@ -1,4 +1,4 @@
-//! Times each request to a staged volume, with an eBPF program. The counts are in the kernel's
+//! Times each request to a staged volume or a pool's disk, with an eBPF program. The counts are in the kernel's
 //! memory, so reading them never waits for a device. They start from zero at each stage, and at
 //! each start of the agent.
 
@@ -10,7 +10,7 @@ use std::sync::Mutex;
 
 use self::program::Program;
 pub use self::program::{LatencyStats, OPERATIONS, Unavailable};
-use crate::device::DeviceInstance;
+use crate::device::{DeviceInstance, DeviceNumber};
 use crate::id::VolumeId;
 use crate::lock;
 
@@ -23,10 +23,16 @@ pub enum Tracer {
 
 pub struct TracerState {
     program: Program,
-    volumes: HashMap<VolumeId, TracedVolume>,
+    traced: HashMap<Subject, Traced>,
 }
 
-struct TracedVolume {
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Subject {
+    Volume(VolumeId),
+    PoolDisk(DeviceNumber),
+}
+
+struct Traced {
     device: DeviceInstance,
     keys: Vec<u64>,
 }
@@ -37,7 +43,7 @@ impl Tracer {
             None => Self::Off,
             Some(Err(why)) => Self::Unavailable(why),
             Some(Ok(program)) => {
-                Self::On(Box::new(Mutex::new(TracerState { program, volumes: HashMap::new() })))
+                Self::On(Box::new(Mutex::new(TracerState { program, traced: HashMap::new() })))
             }
         }
     }
@@ -45,30 +51,29 @@ impl Tracer {
     /// Changes nothing if the volume is already traced on this device. A failure costs only the
     /// volume's histograms, so it is logged.
     pub fn trace(&self, id: &VolumeId, device: &DeviceInstance) {
-        let Self::On(state) = self else { return };
-        if lock(state).volumes.get(id).is_some_and(|traced| traced.device == *device) {
-            return;
+        if let Err(why) = self.start_tracing(Subject::Volume(id.clone()), device) {
+            tracing::warn!(volume_id = %id, "no latency histograms: {why}");
         }
-        self.stop_tracing(id);
-        let Some(node) = device.node() else { return };
-        let untraced =
-            |why: String| tracing::warn!(volume_id = %id, "no latency histograms: {why}");
-        let keys = queues::keys(&node.whole()).map_err(untraced).unwrap_or_default();
-        let sectors = queues::sectors(&node);
-
-        let TracerState { program, volumes } = &mut *lock(state);
-        // On Linux 5.14 the key is the device number, which a volume whose disk is gone may hold.
-        volumes.values_mut().for_each(|other| other.keys.retain(|key| !keys.contains(key)));
-        if let Err(error) = keys.iter().try_for_each(|&key| program.start(key, &sectors)) {
-            untraced(format!("{:#}", anyhow::Error::from(error)));
-        }
-        volumes.insert(id.clone(), TracedVolume { device: device.clone(), keys });
     }
 
     pub fn stop_tracing(&self, id: &VolumeId) {
+        self.stop(&Subject::Volume(id.clone()));
+    }
+
+    /// Traces these whole disks, and no other disk of a pool.
+    pub fn trace_pool_disks(&self, disks: &[DeviceInstance]) {
         let Self::On(state) = self else { return };
-        let TracerState { program, volumes } = &mut *lock(state);
-        volumes.remove(id).into_iter().flat_map(|it| it.keys).for_each(|key| program.stop(key));
+        let has_left = |(subject, traced): (&Subject, &Traced)| {
+            (matches!(subject, Subject::PoolDisk(_)) && !disks.contains(&traced.device))
+                .then(|| subject.clone())
+        };
+        let left: Vec<_> = lock(state).traced.iter().filter_map(has_left).collect();
+        left.iter().for_each(|subject| self.stop(subject));
+        for disk in disks {
+            if let Err(why) = self.start_tracing(Subject::PoolDisk(disk.number), disk) {
+                tracing::warn!("no latency histograms for {}: {why}", disk.last_seen());
+            }
+        }
     }
 
     pub fn has_seen_writes_fail(&self, id: &VolumeId) -> bool {
@@ -77,8 +82,44 @@ impl Tracer {
 
     /// `None` unless the volume is traced.
     pub fn stats(&self, id: &VolumeId) -> Option<LatencyStats> {
+        self.read(&Subject::Volume(id.clone()))
+    }
+
+    pub fn pool_disk_stats(&self, disk: &DeviceInstance) -> Option<LatencyStats> {
+        self.read(&Subject::PoolDisk(disk.number))
+    }
+
+    /// Fails only the first time for each device.
+    fn start_tracing(&self, subject: Subject, device: &DeviceInstance) -> Result<(), String> {
+        let Self::On(state) = self else { return Ok(()) };
+        if lock(state).traced.get(&subject).is_some_and(|traced| traced.device == *device) {
+            return Ok(());
+        }
+        self.stop(&subject);
+        let Some(node) = device.node() else { return Ok(()) };
+        let (found, sectors) = (queues::keys(&node.whole()), queues::sectors(&node));
+        let keys = found.clone().unwrap_or_default();
+
+        let TracerState { program, traced } = &mut *lock(state);
+        // On Linux 5.14 the key is the device number, which a volume whose disk is gone may hold.
+        traced.values_mut().for_each(|other| other.keys.retain(|key| !keys.contains(key)));
+        let needs_bios =
+            found.is_ok() && !queues::has_request_queue(&node.whole()) && node.is_mapped();
+        let started = (if needs_bios { program.attach_to_bios() } else { Ok(()) })
+            .and_then(|()| keys.iter().try_for_each(|&key| Ok(program.start(key, &sectors)?)));
+        traced.insert(subject, Traced { device: device.clone(), keys });
+        found.and(started.map_err(|error| format!("{error:#}")))
+    }
+
+    fn stop(&self, subject: &Subject) {
+        let Self::On(state) = self else { return };
+        let TracerState { program, traced } = &mut *lock(state);
+        traced.remove(subject).into_iter().flat_map(|it| it.keys).for_each(|key| program.stop(key));
+    }
+
+    fn read(&self, subject: &Subject) -> Option<LatencyStats> {
         let Self::On(state) = self else { return None };
         let state = lock(state);
-        state.program.read(&state.volumes.get(id)?.keys)
+        state.program.read(&state.traced.get(subject)?.keys)
     }
 }

@@ -4,6 +4,7 @@ use std::error::Error;
 use std::ops::Range;
 use std::{array, iter};
 
+use anyhow::Context;
 use aya::maps::{HashMap, MapData, MapError};
 use aya::programs::BtfTracePoint;
 use aya::{Btf, Ebpf};
@@ -19,6 +20,16 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/la
 pub const OPERATIONS: [&str; 4] = ["read", "write", "flush", "discard"];
 const BOUNDS: usize = 22;
 const FIRST_BOUND_MICROSECONDS: u32 = 16;
+
+/// Each function and its tracepoint. They run in the order in which they are attached.
+const REQUEST_PROGRAMS: [(&str, &str); 2] =
+    [("count_request", "block_rq_complete"), ("count_skipped", "block_rq_complete")];
+/// No start may be noted before the programs that clear it are attached.
+const BIO_PROGRAMS: [(&str, &str); 3] = [
+    ("count_bio", "block_bio_complete"),
+    ("count_skipped_bio", "block_bio_complete"),
+    ("note_bio", "block_bio_queue"),
+];
 
 /// `struct traced_disk`: two words for the sectors, and then each operation's `struct operation_stats`.
 type TracedDisk = [u64; 2 + OPERATIONS.len() * OPERATION_WORDS];
@@ -71,7 +82,11 @@ impl Unavailable {
 /// Attached until it is dropped, or the agent ends.
 pub struct Program {
     disks: HashMap<MapData, u64, TracedDisk>,
-    _attached: Ebpf,
+    ebpf: Ebpf,
+    /// How many of [`BIO_PROGRAMS`] are attached.
+    attached_to_bios: usize,
+    /// Why the kernel would not load them, which costs only the logical volumes' histograms.
+    bio_refusal: Option<String>,
 }
 
 impl Program {
@@ -94,14 +109,32 @@ impl Program {
 
     fn attach(mut ebpf: Ebpf, btf: &Btf) -> Result<Self, Box<dyn Error>> {
         let disks = ebpf.take_map("disks").ok_or("it has no map")?.try_into()?;
-        // They run in the order in which they are attached.
-        for name in ["count_request", "count_skipped"] {
-            let program: &mut BtfTracePoint =
-                ebpf.program_mut(name).ok_or("it lacks a function")?.try_into()?;
-            program.load("block_rq_complete", btf)?;
+        for (name, tracepoint) in REQUEST_PROGRAMS {
+            let program = function(&mut ebpf, name)?;
+            program.load(tracepoint, btf)?;
             program.attach()?;
         }
-        Ok(Self { disks, _attached: ebpf })
+        let load =
+            |(name, tracepoint)| anyhow::Ok(function(&mut ebpf, name)?.load(tracepoint, btf)?);
+        let refused = BIO_PROGRAMS.into_iter().try_for_each(load).err();
+        Ok(Self {
+            disks,
+            ebpf,
+            attached_to_bios: 0,
+            bio_refusal: refused.map(|error| summary(&*error)),
+        })
+    }
+
+    /// These run for all the node's I/O, so they are attached only once a device needs them.
+    pub fn attach_to_bios(&mut self) -> anyhow::Result<()> {
+        if let Some(why) = &self.bio_refusal {
+            return Err(Unavailable::Refused(why.clone()).into());
+        }
+        for (name, _) in &BIO_PROGRAMS[self.attached_to_bios..] {
+            function(&mut self.ebpf, name)?.attach()?;
+            self.attached_to_bios += 1;
+        }
+        Ok(())
     }
 
     /// Counts the requests to these sectors of a disk, from zero.
@@ -125,6 +158,10 @@ impl Program {
             OperationStats { nanoseconds: words[0], errors: words[1], counts }
         }))
     }
+}
+
+fn function<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut BtfTracePoint> {
+    Ok(ebpf.program_mut(name).context("it lacks a function")?.try_into()?)
 }
 
 /// The error and its root cause on one line. Of a verifier's long log, the end says what is wrong.

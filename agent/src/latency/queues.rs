@@ -11,7 +11,10 @@ use crate::sys::read_attribute;
 pub fn keys(whole: &DeviceNode) -> Result<Vec<u64>, String> {
     let value = |disk: &Path, name: &str| read_attribute(disk.join(name)).ok()?.parse::<u64>().ok();
     let number = u64::from(whole.number.major) << 32 | u64::from(whole.number.minor);
-    let (disks, fallback) = match whole.sysfs().join("mq").exists() {
+    if whole.is_mapped() && !has_request_queue(whole) {
+        return Ok(vec![whole.numeric_attribute("diskseq").unwrap_or(number)]);
+    }
+    let (disks, fallback) = match has_request_queue(whole) {
         true => (vec![whole.sysfs()], Some(number)),
         false => (paths_to(whole), None),
     };
@@ -19,8 +22,13 @@ pub fn keys(whole: &DeviceNode) -> Result<Vec<u64>, String> {
         return Err(format!("{whole} has queue/iostats off. Turn it on, and restart the agent"));
     }
     let keys: Vec<_> = disks.iter().filter_map(|it| value(it, "diskseq").or(fallback)).collect();
-    // LVM's and md's devices only pass I/O on to others.
+    // md's devices only pass I/O on to others.
     if keys.is_empty() { Err(format!("{whole} has no request queue of its own")) } else { Ok(keys) }
+}
+
+/// A device without one, such as a logical volume, is given bios and passes them on.
+pub fn has_request_queue(whole: &DeviceNode) -> bool {
+    whole.sysfs().join("mq").exists()
 }
 
 /// Under native NVMe multipath, each path is a hidden disk with no device number in sysfs.

@@ -4,8 +4,9 @@
 mod ebs;
 pub mod http;
 mod instance_store;
-mod latency;
+mod io;
 mod nvme;
+mod pools;
 mod text;
 mod volumes;
 
@@ -16,11 +17,13 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
 };
 
-use tokio::time::timeout;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
 use tonic::Code;
 
 use self::nvme::{Collector, Scrape};
 use self::text::TextWriter;
+use crate::backing::NamedPool;
 use crate::device::DeviceNode;
 use crate::device::nvme_stats::Statistics;
 use crate::id::Kind;
@@ -31,6 +34,7 @@ const DURATION_BUCKETS: [f64; 16] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
 ];
 const POOL_TIMEOUT: Duration = Duration::from_secs(1);
+const POOL_DISK_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Metrics {
     runner: Arc<Runner>,
@@ -89,10 +93,12 @@ impl Metrics {
         let (volumes, mut writer) = (&self.runner.volumes, TextWriter::default());
         let version = [("version", env!("CARGO_PKG_VERSION"))];
         writer.gauge("blockagent_build_info", "The agent's version.", &version, 1.0);
-        latency::describe_tracer(&mut writer, &volumes.registry.tracer);
+        io::describe_tracer(&mut writer, &volumes.registry.tracer);
         let describe = |report: Report| {
             volumes::describe(&mut writer, &report);
-            latency::describe(&mut writer, &volumes.registry.tracer, &report.id);
+            let (labels, stats) =
+                ([("volume_id", report.id.as_str())], volumes.registry.tracer.stats(&report.id));
+            io::describe_latency(&mut writer, &io::VOLUME, &labels, stats);
         };
         let (ebs, instance_store, ()) = tokio::join!(
             self.scrape_ebs(kind),
@@ -106,8 +112,21 @@ impl Metrics {
             instance_store::describe(&mut writer, &self.instance_id, &scrape);
         }
         if kind != Some(Kind::Disk) {
-            let space = timeout(POOL_TIMEOUT, volumes.backings.read_pool(|pool| pool.space()));
-            volumes::describe_pool(&mut writer, space.await.ok().and_then(Result::ok).as_ref());
+            let measure = async |pool: Arc<NamedPool>| {
+                let space =
+                    timeout(POOL_TIMEOUT, Arc::clone(&pool).read(|pool| pool.space())).await;
+                (pool, space.ok().and_then(Result::ok))
+            };
+            for (pool, space) in volumes.backings.for_each_pool(measure).await {
+                let is_only_pool = volumes.backings.pools.len() == 1;
+                pools::describe(
+                    &mut writer,
+                    &pool,
+                    is_only_pool,
+                    space.as_ref(),
+                    &volumes.registry.tracer,
+                );
+            }
         }
         let mut page = String::new();
         if let Err(error) = TextEncoder::new().encode_utf8(&self.registry.gather(), &mut page) {
@@ -115,6 +134,21 @@ impl Metrics {
         }
         writer.append_to(&mut page);
         page
+    }
+
+    /// Keeps the tracer on the pools' disks, as those come and go. Never returns.
+    pub async fn trace_pool_disks(self: Arc<Self>) {
+        loop {
+            let runner = Arc::clone(&self.runner);
+            let trace = move || {
+                let layouts =
+                    runner.volumes.backings.pools.iter().map(|pool| pool.storage.layout());
+                let disks = layouts.flat_map(|it| pools::disks_in_use(&it).into_values());
+                runner.volumes.registry.tracer.trace_pool_disks(&Vec::from_iter(disks));
+            };
+            drop(spawn_blocking(trace).await);
+            sleep(POOL_DISK_INTERVAL).await;
+        }
     }
 
     async fn scrape_ebs(&self, kind: Option<Kind>) -> Option<Scrape> {

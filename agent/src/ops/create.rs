@@ -1,11 +1,13 @@
 //! Creating volumes and snapshots, empty or as copies.
 
 use super::request::Create;
-use crate::backing::{self, PoolEntry, Progress, Purpose, Record, SizeRange, Source};
+use crate::backing::{
+    self, PoolEntry, Progress, Purpose, Record, SizeRange, Source, choose_sector_size,
+};
 use crate::filesystem::{Evidence, Filesystem, History, Policy, Refusal, Verdict, verdict};
 use crate::id::VolumeId;
 use crate::store::unix_seconds;
-use crate::volume::{Error, Outcome, Volume, copy};
+use crate::volume::{Error, Outcome, Report, Volume, copy};
 
 const DEFAULT_SIZE: u64 = 1 << 30;
 
@@ -13,13 +15,16 @@ pub fn create(
     volume: Volume<'_>,
     want: &Create,
     progress: &Progress,
-) -> Result<Outcome<PoolEntry>, Error> {
-    let pool = volume.pool()?;
-    if let Some(entry) = pool.entry(volume.id)? {
-        let difference = difference(&entry, want);
-        return confirm_existing(volume, entry, difference);
+) -> Result<Outcome<Report>, Error> {
+    let Volume { id, shared, .. } = volume;
+    let named_pool = shared.backings.pool_named(&want.pool)?;
+    let (volume, pool) = (shared.in_pool(id, Some(named_pool)), &named_pool.storage);
+    if let Some((existing, entry)) = find_existing(volume)? {
+        let other_pool = (existing.pool_name() != volume.pool_name()).then_some("pool");
+        let difference = other_pool.or(difference(&entry, want, pool.is_thick()));
+        return confirm_existing(existing, entry, difference);
     }
-    let source = want.source.as_ref().map(|id| open_source(volume.shared.get(id))).transpose()?;
+    let source = want.source.as_ref().map(|id| open_source(shared.find(id))).transpose()?;
     let inherited = source.as_ref().map(|source| &source.entry.record);
     let purpose =
         want.purpose.or(inherited.map(|it| it.purpose)).unwrap_or(Purpose::Filesystem(None));
@@ -38,10 +43,8 @@ pub fn create(
         name: want.name.clone(),
         created_unix_seconds: unix_seconds(),
         size_bytes: size,
-        sector_size: match inherited {
-            Some(source) => source.sector_size,
-            None => pool.features()?.sector_size,
-        },
+        sector_size: choose_sector_size(want.sector_size, purpose, inherited, pool.features()?)
+            .map_err(backing::Error::from)?,
         preallocated: want.preallocate,
         purpose,
         source: want.source.clone(),
@@ -50,7 +53,7 @@ pub fn create(
         pending_size_bytes: None,
         requested_bytes: [(size, requested)].into(),
     };
-    build(volume, record, source, progress)
+    build(volume, record, want.size.limit, source, progress)
 }
 
 pub fn snapshot(
@@ -58,15 +61,19 @@ pub fn snapshot(
     name: &str,
     source_id: &VolumeId,
     progress: &Progress,
-) -> Result<Outcome<PoolEntry>, Error> {
-    if let Some(entry) = snapshot.pool()?.entry(snapshot.id)? {
+) -> Result<Outcome<Report>, Error> {
+    // It goes in its source's pool.
+    let original = snapshot.shared.find(source_id);
+    let snapshot =
+        snapshot.shared.in_pool(snapshot.id, original.named_pool.or(snapshot.named_pool));
+    if let Some((existing, entry)) = find_existing(snapshot)? {
         let differs = entry.record.source.as_ref() != Some(source_id);
-        return confirm_existing(snapshot, entry, differs.then_some("source"));
+        return confirm_existing(existing, entry, differs.then_some("source"));
     }
     if source_id.is_snapshot() {
         return Err(Error::NoSuchSource(source_id.clone()));
     }
-    let source = open_source(snapshot.shared.get(source_id))?;
+    let source = open_source(original)?;
     let size = source.entry.size;
     let record = Record {
         name: name.into(),
@@ -79,7 +86,20 @@ pub fn snapshot(
         requested_bytes: [(size, source.entry.record.request_for(size))].into(),
         ..source.entry.record.clone()
     };
-    build(snapshot, record, Some(source), progress)
+    build(snapshot, record, None, Some(source), progress)
+}
+
+/// What has this id already: in the pool that `new` is meant for, or in another.
+fn find_existing(new: Volume<'_>) -> Result<Option<(Volume<'_>, PoolEntry)>, Error> {
+    let Volume { id, shared, named_pool, .. } = new;
+    for pool in shared.backings.pools_with(id).into_iter().chain(named_pool) {
+        let existing = shared.in_pool(id, Some(pool));
+        existing.check_whereabouts()?;
+        if let Some(entry) = pool.storage.entry(id)? {
+            return Ok(Some((existing, entry)));
+        }
+    }
+    Ok(None)
 }
 
 /// Answers a repeated create. `difference` is what it asks for that the first did not.
@@ -87,16 +107,28 @@ fn confirm_existing(
     volume: Volume<'_>,
     entry: PoolEntry,
     difference: Option<&'static str>,
-) -> Result<Outcome<PoolEntry>, Error> {
+) -> Result<Outcome<Report>, Error> {
     if let Some(difference) = difference {
         return Err(Error::NameTaken(difference));
     }
     volume.pool()?.confirm_created(volume.id, &entry)?;
-    Ok(Outcome::changed(false).with_value(entry))
+    finish(volume, entry, false)
+}
+
+fn finish(volume: Volume<'_>, entry: PoolEntry, changed: bool) -> Result<Outcome<Report>, Error> {
+    // The volume is there either way, and its pool notes it as soon as it can.
+    let noted = volume.named_pool.map_or(Ok(()), |pool| pool.remember(volume.id));
+    let warning = Outcome::warn_on_error("its loss could not be reported yet", noted);
+    Ok(Outcome::changed(changed).then(warning).with_value(Report::from_records(
+        volume,
+        Some(entry),
+        None,
+    )))
 }
 
 fn open_source(source: Volume<'_>) -> Result<Source, Error> {
     source.shared.tools.wait_for_orphan(source.id)?;
+    source.check_whereabouts()?;
     let missing = || Error::NoSuchSource(source.id.clone());
     source.pool().map_err(|_| missing())?.open_source(source.id)?.ok_or_else(missing)
 }
@@ -104,10 +136,11 @@ fn open_source(source: Volume<'_>) -> Result<Source, Error> {
 fn build(
     volume: Volume<'_>,
     record: Record,
+    size_limit: Option<u64>,
     source: Option<Source>,
     progress: &Progress,
-) -> Result<Outcome<PoolEntry>, Error> {
-    let draft = volume.pool()?.create(volume.id, record, source.as_ref())?;
+) -> Result<Outcome<Report>, Error> {
+    let draft = volume.pool()?.create(volume.id, record, size_limit, source.as_ref())?;
     if let Some(source) = source {
         let source_id = source.id.clone();
         let original = volume.shared.get(&source_id);
@@ -116,7 +149,7 @@ fn build(
         original.backing.check_no_other_writer(original.id)?;
         volume.shared.freezer.forget_failed_copy(volume.id)?;
     }
-    Ok(Outcome::changed(true).with_value(draft.commit()?))
+    finish(volume, draft.commit()?, true)
 }
 
 /// Fails if the source holds another filesystem than its copy is asked to have.
@@ -162,7 +195,7 @@ fn choose_size(range: SizeRange, source: Option<&PoolEntry>) -> Result<u64, Erro
 }
 
 /// What a repeated create asks for that the first did not.
-fn difference(entry: &PoolEntry, want: &Create) -> Option<&'static str> {
+fn difference(entry: &PoolEntry, want: &Create, is_thick: bool) -> Option<&'static str> {
     let (record, range) = (&entry.record, want.size);
     let is_its_size = |size| size == record.size_bytes || size == entry.size;
     let led_to_its_size = record.request_for(record.size_bytes)..=record.size_bytes;
@@ -180,7 +213,8 @@ fn difference(entry: &PoolEntry, want: &Create) -> Option<&'static str> {
         (record.source == want.source, "source"),
         (same_size && range.allows(record.size_bytes), "size"),
         (same_purpose, "access type or filesystem"),
-        (record.preallocated == want.preallocate, "preallocation setting"),
+        (is_thick || record.preallocated == want.preallocate, "preallocation setting"),
+        (want.sector_size.is_none_or(|size| size == record.sector_size), "sector size"),
     ];
     comparisons.into_iter().find_map(|(same, what)| (!same).then_some(what))
 }

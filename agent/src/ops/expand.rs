@@ -48,7 +48,8 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
     };
     let device = stack.as_ref().map(|stack| &stack.top().node);
     let size = backing.compare_size(id, device, want.size)?;
-    let new_size = NewSize { bytes: size.wanted, requested: want.size.required };
+    let new_size =
+        NewSize { bytes: size.wanted, requested: want.size.required, limit: want.size.limit };
     if want.retry {
         backing.clear_failed_growth(
             staged.as_ref().map_or(HistoryKey { id, file: None }, Staged::history_key),
@@ -102,7 +103,8 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
             if !want.device_only {
                 set_growth_deferred(volume, staged.as_mut(), false)?;
             }
-            Ok(Outcome::changed(true).with_value(device.map_or(size.wanted, DeviceNode::size)))
+            let stored = || backing.cached_entry(id).map_or(size.wanted, |it| it.size);
+            Ok(Outcome::changed(true).with_value(device.map_or_else(stored, DeviceNode::size)))
         }
     }
 }

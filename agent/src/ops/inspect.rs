@@ -136,7 +136,7 @@ impl Runner {
         deadline: Option<Instant>,
     ) -> Result<Staged, Error> {
         let (runner, sought) = (Arc::clone(self), id.clone());
-        let discover = move || mounts::discover_at(runner.volumes.get(&sought), &path);
+        let discover = move || mounts::discover_at(runner.volumes.find(&sought), &path);
         let found = self.health_threads(id).run(discover);
         let found = timeout_at(inspect_deadline(Instant::now(), deadline), found).await;
         let found = found.ok().flatten().ok_or(Error::NoAnswer)??;
@@ -153,7 +153,7 @@ impl Runner {
         let (job, runner, id) = (Job::internal("adopt", id), Arc::clone(self), id.clone());
         let adopt = move |_: &_| {
             if matches!(runner.volumes.registry.get(&id), Ok(None))
-                && let Err(error) = mounts::adopt(runner.volumes.get(&id))
+                && let Err(error) = mounts::adopt(runner.volumes.find(&id))
             {
                 tracing::warn!(volume_id = %id, "cannot adopt its mounts: {error}");
             }
@@ -179,7 +179,7 @@ impl Runner {
         tokio::spawn(self.health_threads(id).run(move || {
             let CheckGuard(runner, id) = &guard;
             let is_busy = || runner.queue.running_on(id).is_some();
-            let report = health::check(runner.volumes.get(id), unrecorded, &is_busy);
+            let report = health::check(runner.volumes.find(id), unrecorded, &is_busy);
             drop(guard);
             finish.send_replace(Some(report));
         }));
@@ -204,8 +204,8 @@ impl Runner {
         Some(report)
     }
 
-    fn health_threads(&self, id: &VolumeId) -> &Threads {
-        self.volumes.backings.of(id).health_threads()
+    fn health_threads<'a>(&'a self, id: &'a VolumeId) -> &'a Threads {
+        self.volumes.get(id).backing.health_threads()
     }
 }
 

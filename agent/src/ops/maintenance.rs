@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::queue::Job;
 use super::{Runner, trim};
-use crate::backing;
+use crate::backing::{self, NamedPool};
 use crate::id::VolumeId;
 use crate::volume::{Error, Volume, Volumes, health};
 
@@ -41,17 +41,25 @@ pub async fn maintain(runner: Arc<Runner>) {
         if mounted.is_empty() {
             continue;
         }
-        let space = volumes.backings.read_pool(|it| Ok(it.space_without_volume_sums()?)).await.ok();
+        let measure = async |pool: Arc<NamedPool>| {
+            let space = Arc::clone(&pool).read(|it| Ok(it.space_for_sparse_volumes()?)).await;
+            Some((pool.name.clone(), space.ok()??))
+        };
+        let spaces: Vec<_> =
+            volumes.backings.for_each_pool(measure).await.into_iter().flatten().collect();
 
-        if space.is_some_and(|it| it.is_full()) || Instant::now() >= next_sync {
+        if spaces.iter().any(|(_, space)| space.is_full()) || Instant::now() >= next_sync {
             for id in mounted.iter().filter(|id| volumes.registry.tracer.stats(id).is_none()) {
                 sync(&runner, id).await;
             }
             next_sync = Instant::now() + SYNC_INTERVAL;
         }
         let is_due = next_trim.is_some_and(|it| Instant::now() >= it);
-        if interval.is_some() && space.is_some_and(|it| is_due || it.needs_trim()) {
-            for id in mounted.iter().filter(|id| volumes.backings.pool_of(id).is_some()) {
+        for (pool, _) in
+            spaces.iter().filter(|(_, it)| interval.is_some() && (is_due || it.needs_trim()))
+        {
+            for id in mounted.iter().filter(|id| volumes.get(id).pool_name().as_ref() == Some(pool))
+            {
                 trim_in_parts(&runner, id, if is_due { 0 } else { MIN_GAIN_WHEN_LOW }).await;
             }
         }

@@ -57,6 +57,9 @@ pub struct Create {
     pub size: SizeRange,
     pub purpose: Option<Purpose>,
     pub preallocate: bool,
+    /// The pool's name, which is empty for the default one.
+    pub pool: String,
+    pub sector_size: Option<u32>,
     /// The snapshot or volume to copy.
     pub source: Option<VolumeId>,
     pub claim: Option<ObjectName>,

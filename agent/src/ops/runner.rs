@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use super::inspect::RunningHealthChecks;
 use super::queue::{self, Job, Queue};
 use crate::backing::Progress;
+use crate::id::VolumeId;
 use crate::volume::{Error, Outcome, Volume, Volumes};
 
 /// The longest that a call waits for its device to appear or grow.
@@ -59,10 +60,12 @@ impl Runner {
             changes.mark_unchanged();
             let (runner, work, report, id) =
                 (Arc::clone(self), Arc::clone(&work), Arc::clone(&on_end), job.id.clone());
+            let operation = job.operation;
             let attempt = move |progress: &Progress| {
                 let started = Instant::now();
                 let orphan = runner.volumes.tools.wait_for_orphan(&id).map_err(Error::from);
-                let result = orphan.and_then(|()| work(runner.volumes.get(&id), progress));
+                let volume = orphan.and_then(|()| runner.volume_for(operation, &id));
+                let result = volume.and_then(|volume| work(volume, progress));
                 if !(may_wait && result.as_ref().is_err_and(Error::awaits_device)) {
                     report(started, result.as_ref());
                 }
@@ -85,5 +88,19 @@ impl Runner {
             }
         };
         (result, waited)
+    }
+
+    fn volume_for<'a>(&'a self, operation: &str, id: &'a VolumeId) -> Result<Volume<'a>, Error> {
+        Ok(match operation {
+            // These choose their pool, and must not wait for another.
+            "create_volume" | "create_snapshot" => self.volumes.get(id),
+            // These are how one gets rid of a volume that is lost.
+            "unpublish" | "unstage" | "delete_volume" | "delete_snapshot" => self.volumes.find(id),
+            _ => {
+                let volume = self.volumes.find(id);
+                volume.check_whereabouts()?;
+                volume
+            }
+        })
     }
 }

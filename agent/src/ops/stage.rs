@@ -133,7 +133,7 @@ fn attach_and_mount(
         options: Some(want.options()),
         read_only,
         history_file: stack.history_key().file.map(str::to_owned),
-        ..previous.unwrap_or_else(|| Staged::new(volume.id, node))
+        ..previous.unwrap_or_else(|| Staged::new(volume, node))
     };
     let device_use = host_use::refuse_if_used_by_host(&stack, &staged, is_first)?;
     if node.is_read_only() && !read_only {

@@ -26,7 +26,7 @@ pub struct Trimmed {
 
 /// Trims one part, from byte `from`, unless a trim could free less than `min_gain` bytes.
 pub fn trim(volume: Volume<'_>, from: u64, min_gain: u64) -> Result<Outcome<Trimmed>, Error> {
-    let Volume { id, backing, shared } = volume;
+    let Volume { id, backing, shared, .. } = volume;
     let entry = backing.entry_for_trim(id)?;
     let staged = volume.staged().ok_or(NotTrimmable("not mounted. Mount it first"))?;
     let mount = open_mount_to_trim(volume, &staged)?;

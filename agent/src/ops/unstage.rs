@@ -14,7 +14,7 @@ pub fn unstage(volume: Volume<'_>, path: Option<&Path>) -> Result<Outcome, Error
 }
 
 fn unmount_and_release(volume: Volume<'_>, path: Option<&Path>) -> Result<Outcome, Error> {
-    let Volume { id, backing, shared } = volume;
+    let Volume { id, backing, shared, .. } = volume;
     let confine = |path: &Path| shared.roots.confine_if_present("staging_path", path);
     let mut at = path.map(confine).transpose()?.flatten();
     let asked = at.as_ref().map(ConfinedPath::path).or(path).map(Path::to_owned);

@@ -61,7 +61,14 @@ pub fn read<T: Format>(path: &Path) -> Result<Option<T>, Error> {
     bytes.map(|bytes| parse(path, &bytes)).transpose()
 }
 
-fn parse<T: Format>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
+/// The record on one line, for keeping somewhere other than in a file.
+pub fn to_line<T: Format>(record: &T) -> Vec<u8> {
+    let versioned = Versioned { version: T::VERSION, record };
+    serde_json::to_vec(&versioned).expect("a record has only text and numbers for keys")
+}
+
+/// `path` says in errors where the record is.
+pub fn parse<T: Format>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,

@@ -14,12 +14,3 @@ pub fn next(file: &File, from: u64) -> io::Result<Option<Range<u64>>> {
         start => Ok(Some(start?..seek(file, SeekFrom::Hole(start?))?)),
     }
 }
-
-/// The file's length without its holes.
-pub fn data_bytes(file: &File) -> io::Result<u64> {
-    let (mut total, mut at) = (0, 0);
-    while let Some(extent) = next(file, at)? {
-        (total, at) = (total + extent.end - extent.start, extent.end);
-    }
-    Ok(total)
-}

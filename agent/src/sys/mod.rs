@@ -9,6 +9,7 @@ pub mod forks;
 pub mod fs;
 pub mod heap;
 pub mod loops;
+pub mod mapper;
 pub mod nvme;
 pub mod open_files;
 pub mod process;
@@ -57,6 +58,13 @@ pub fn read_whole(mut attribute: File) -> io::Result<String> {
     let mut bytes = [0; 4096];
     let len = attribute.read(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes[..len]).trim().to_owned())
+}
+
+/// Major and minor.
+pub fn kernel_version() -> (u32, u32) {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 /// A path that leads to whatever `fd` is open on, however it was renamed or covered since.

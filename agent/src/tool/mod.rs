@@ -1,4 +1,4 @@
-//! The one place that starts a process: mkfs, e2fsck and resize2fs.
+//! The one place that starts a process: mkfs, e2fsck, resize2fs and lvm.
 //!
 //! A tool writes its output to a file named after its volume, and holds that file's lock for as
 //! long as it lives. So a tool that outlives a killed agent is not hit by SIGPIPE halfway through a
@@ -20,6 +20,7 @@ use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
 use blockagent_proto::size::Size;
+use rustix::fs::{MemfdFlags, memfd_create};
 
 pub use program::{Program, Programs, Tool, Unusable};
 pub use scope::launch_if_asked;
@@ -81,18 +82,44 @@ impl Tools {
         device: &File,
     ) -> Result<Exit, Error> {
         let _slot = self.take_slot()?;
+        tracing::info!(volume_id = %id, "running {} {}", program.tool, args.join(" "));
+        let start = |output: &File| {
+            self.start(id, program, args, output, device)
+                .inspect(|_| crate::crash::point("tool.started"))
+        };
+        self.start_and_wait(id, program, start)
+    }
+
+    /// Runs a program that is brief and needs little memory, and so gets no slot and no scope. Also
+    /// returns its standard output. `id` stands for a volume's, and only one may run for each.
+    pub fn capture(
+        &self,
+        id: &VolumeId,
+        program: &Program,
+        args: &[String],
+    ) -> Result<(Exit, Vec<u8>), Error> {
+        let running = || format!("run {}", program.path.display());
+        let mut printed = File::from(memfd_create("output", MemfdFlags::CLOEXEC).doing(running())?);
+        tracing::debug!("running {} {}", program.tool, args.join(" "));
+        let start =
+            |errors: &File| start_without_scope(&program.path, args, [&printed, errors], None);
+        let (exit, mut bytes) = (self.start_and_wait(id, program, start)?, Vec::new());
+        printed.rewind().and_then(|()| printed.read_to_end(&mut bytes)).doing(running())?;
+        Ok((exit, bytes))
+    }
+
+    /// `start` must give the program the file, whose lock it then holds.
+    fn start_and_wait(
+        &self,
+        id: &VolumeId,
+        program: &Program,
+        start: impl FnOnce(&File) -> io::Result<Child>,
+    ) -> Result<Exit, Error> {
         let path = self.dir.join(id.file_name());
         let open = File::options().read(true).write(true).create(true).truncate(true).open(&path);
         let mut output = open.doing(format_args!("create {}", path.display()))?;
-        let tool = program.tool;
-        tracing::info!(volume_id = %id, "running {tool} {}", args.join(" "));
-
-        let memory_kills = scope::memory_kills();
-        let status = output
-            .lock()
-            .and_then(|()| self.start(id, program, args, &output, device))
-            .inspect(|_| crate::crash::point("tool.started"))
-            .and_then(|mut child| child.wait());
+        let (tool, memory_kills) = (program.tool, scope::memory_kills());
+        let status = output.lock().and_then(|()| start(&output)).and_then(|mut child| child.wait());
         let output = tail(&mut output);
         fs::remove_file(&path).doing(format_args!("remove {}", path.display()))?;
         let status = status.doing(format_args!("run {}", program.path.display()))?;
@@ -114,10 +141,10 @@ impl Tools {
         device: &File,
     ) -> io::Result<Child> {
         if !scope::is_available() {
-            return start_without_scope(&program.path, args, output, Some(device));
+            return start_without_scope(&program.path, args, [output; 2], Some(device));
         }
         let (launcher, error_reader) = scope::launcher(id, program, self.memory_limit)?;
-        let child = spawn(launcher, args, output, Some(device))?;
+        let child = spawn(launcher, args, [output; 2], Some(device))?;
         if let Some(why) = io::read_to_string(error_reader).ok().filter(|why| !why.is_empty()) {
             tracing::warn!(volume_id = %id, "{} runs with no memory limit: {why}", program.tool);
         }
@@ -161,7 +188,7 @@ impl Drop for Slot<'_> {
 fn start_without_scope(
     program: &Path,
     args: &[String],
-    output: &File,
+    output: [&File; 2],
     device: Option<&File>,
 ) -> io::Result<Child> {
     let mut command = Command::new(program);
@@ -169,14 +196,15 @@ fn start_without_scope(
     spawn(command, args, output, device)
 }
 
+/// `output` is where its standard output and its errors go.
 fn spawn(
     mut command: Command,
     args: &[String],
-    output: &File,
+    output: [&File; 2],
     device: Option<&File>,
 ) -> io::Result<Child> {
     command.args(args).env("LC_ALL", "C").env_remove("NOTIFY_SOCKET");
-    command.stdout(output.try_clone()?).stderr(output.try_clone()?);
+    command.stdout(output[0].try_clone()?).stderr(output[1].try_clone()?);
     // In a group of its own, a tool is spared the Ctrl-C that stops an agent on a terminal.
     command.process_group(0);
     sys::forks::spawn(command, device.map(File::as_fd))

@@ -120,7 +120,7 @@ fn find_and_check(tool: Tool) -> Result<Program, String> {
 fn run_for_version(tool: Tool, path: &Path) -> io::Result<String> {
     let args: Vec<_> = tool.version_arguments.iter().map(ToString::to_string).collect();
     let mut output = File::from(memfd_create("version", MemfdFlags::CLOEXEC)?);
-    let mut child = super::start_without_scope(path, &args, &output, None)?;
+    let mut child = super::start_without_scope(path, &args, [&output; 2], None)?;
     let start = Instant::now();
     while child.try_wait()?.is_none() {
         if start.elapsed() > VERSION_TIMEOUT {
@@ -130,6 +130,8 @@ fn run_for_version(tool: Tool, path: &Path) -> io::Result<String> {
         }
         thread::sleep(Duration::from_millis(2));
     }
+    // The version comes first, and lvm follows it with pages of other things.
+    output.set_len(output.metadata()?.len().min(super::OUTPUT_TAIL_BYTES))?;
     Ok(super::tail(&mut output))
 }
 
@@ -149,6 +151,7 @@ mod tests {
     fn versions_are_read_and_loader_errors_are_not_versions() {
         assert_eq!(version("mke2fs 1.47.0 (5-Feb-2023) Using EXT2FS"), Some((1, 47)));
         assert_eq!(version("resize2fs 1.47-WIP (1-Jan-2023) Usage: resize2fs"), Some((1, 47)));
+        assert_eq!(version("LVM version: 2.03.16(2) (2022-05-18)"), Some((2, 3)));
         assert_eq!(version("mkfs.xfs version 6.13.0"), Some((6, 13)));
         assert_eq!(version("error while loading shared libraries: libinih.so.1.2"), None);
     }

@@ -29,7 +29,8 @@ pub fn copy_consistently(
         // Writers go on during this, which leaves less for the freeze to flush.
         health::sync_filesystem(volume, &mount);
         let freezer = &volume.shared.freezer;
-        let attempt = freezer.check_copy_can_succeed(copy_id, draft, source)?;
+        let limit = volume.named_pool.map(|pool| pool.freeze_limit).unwrap_or_default();
+        let attempt = freezer.check_copy_can_succeed(copy_id, draft, source, limit)?;
         if freezer.run_frozen(volume.id, &device, &mount, &attempt, copy)? {
             return Ok(());
         }

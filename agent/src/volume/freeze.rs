@@ -41,6 +41,8 @@ const ESTIMATE_MARGIN: u32 = 2;
 pub struct CopyAttempt {
     /// Where it is recorded if it fails.
     path: PathBuf,
+    /// How long the source may stay frozen.
+    limit: Duration,
     conditions: CopyConditions,
 }
 
@@ -74,18 +76,15 @@ impl store::Format for FailedCopy {
 pub struct Freezer {
     dir: PathBuf,
     failed_dir: PathBuf,
-    limit: Duration,
     stopping: Mutex<bool>,
     wake: Condvar,
 }
 
 impl Freezer {
-    /// `limit` is how long a filesystem may stay frozen.
-    pub fn new(private_dir: &Path, limit: Duration) -> Self {
+    pub fn new(private_dir: &Path) -> Self {
         Self {
             dir: private_dir.join("frozen"),
             failed_dir: private_dir.join("failed-copies"),
-            limit,
             stopping: Mutex::new(false),
             wake: Condvar::new(),
         }
@@ -107,14 +106,15 @@ impl Freezer {
         self.wake.notify_all();
     }
 
-    /// Fails if copying `source` into `draft` would outlast the freeze, or has failed before.
+    /// Fails if copying `source` into `draft` would outlast the freeze's `limit`, or has failed before.
     pub(super) fn check_copy_can_succeed(
         &self,
         copy_id: &VolumeId,
         draft: &dyn Draft,
         source: &Source,
+        limit: Duration,
     ) -> Result<CopyAttempt, Error> {
-        let (limit_seconds, data_bytes) = (self.limit.as_secs_f64(), source.data_bytes()?);
+        let (limit_seconds, data_bytes) = (limit.as_secs_f64(), source.data_bytes()?);
         let conditions =
             CopyConditions { limit_seconds, data_bytes, shares_blocks: draft.shares_blocks() };
         let path = self.failed_path(copy_id);
@@ -128,7 +128,7 @@ impl Freezer {
             && data_bytes as f64 > limit_seconds * MIN_COPY_RATE
         {
             let needed = draft.estimate_copy_time(source)?;
-            if needed > self.limit * ESTIMATE_MARGIN {
+            if needed > limit * ESTIMATE_MARGIN {
                 return Err(Error::TooLargeToFreeze {
                     data_bytes,
                     needed_seconds: needed.as_secs_f64(),
@@ -136,7 +136,7 @@ impl Freezer {
                 });
             }
         }
-        Ok(CopyAttempt { path, conditions })
+        Ok(CopyAttempt { path, limit, conditions })
     }
 
     /// Drops the record of a failed copy into `id`.
@@ -177,7 +177,7 @@ impl Freezer {
         // The thaw has a thread of its own, since the copy may be stuck in the kernel.
         let thaw_in_time = || {
             let is_needed = |stopping: &mut bool| !*stopping && !copied.load(SeqCst);
-            drop(self.wake.wait_timeout_while(lock(&self.stopping), self.limit, is_needed));
+            drop(self.wake.wait_timeout_while(lock(&self.stopping), attempt.limit, is_needed));
             let in_time = copied.load(SeqCst);
             thawing.store(true, SeqCst);
             sys::fs::thaw(mount.dir()).map(|was_frozen| (in_time, was_frozen))
@@ -204,7 +204,7 @@ impl Freezer {
 
         let error = match result {
             _ if !in_time && *lock(&self.stopping) => return Err(Error::Stopping),
-            _ if !in_time => Error::FreezeExpired(self.limit.as_secs_f64()),
+            _ if !in_time => Error::FreezeExpired(attempt.limit.as_secs_f64()),
             Ok(()) if !was_frozen => return Err(Error::Torn),
             Err(error @ backing::Error::System(_)) => error.into(),
             // A lack of space needs no record: the next attempt is refused before its freeze.

@@ -1,8 +1,8 @@
 //! Describes a volume and its health, without taking its lock or changing it.
 
 use super::{Error, Problem, Reason, Staged, Volume, mounts};
-use crate::backing::{Fault, PoolEntry};
-use crate::device::DeviceStats;
+use crate::backing::{self, Fault, PoolEntry};
+use crate::device::{DeviceStats, mapper};
 use crate::filesystem::{Condition, Usage};
 use crate::id::VolumeId;
 use crate::mount::{self, OpenMount};
@@ -10,6 +10,8 @@ use crate::mount::{self, OpenMount};
 #[derive(Clone, Debug)]
 pub struct Report {
     pub id: VolumeId,
+    /// The name of its pool. `None` for a disk.
+    pub pool: Option<String>,
     pub size: u64,
     /// `None` if the volume is not a pool's, or if its record cannot be read.
     pub entry: Option<PoolEntry>,
@@ -21,15 +23,20 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn from_records(id: &VolumeId, entry: Option<PoolEntry>, staged: Option<Staged>) -> Self {
-        let (id, size) = (id.clone(), entry.as_ref().map_or(0, |it| it.size));
-        Self { id, size, entry, staged, stats: None, usage: None, problems: Vec::new() }
+    pub fn from_records(
+        volume: Volume<'_>,
+        entry: Option<PoolEntry>,
+        staged: Option<Staged>,
+    ) -> Self {
+        let (id, pool, size) =
+            (volume.id.clone(), volume.pool_name(), entry.as_ref().map_or(0, |it| it.size));
+        Self { id, pool, size, entry, staged, stats: None, usage: None, problems: Vec::new() }
     }
 
     /// For a volume whose check has timed out. This reads nothing that could hang.
     pub fn unresponsive(volume: Volume<'_>, unrecorded: Option<Staged>) -> Self {
         let (entry, staged) = (volume.backing.cached_entry(volume.id), volume.staged());
-        let mut report = Self::from_records(volume.id, entry, staged.or(unrecorded));
+        let mut report = Self::from_records(volume, entry, staged.or(unrecorded));
         report.set_stats(report.staged.as_ref().and_then(|it| it.device.stats()));
         Self { problems: vec![Problem::unresponsive()], ..report }
     }
@@ -48,8 +55,21 @@ pub fn check(
     unrecorded: Option<Staged>,
     is_busy: &dyn Fn() -> bool,
 ) -> Option<Report> {
-    let Volume { id, backing, shared } = volume;
-    let (entry, mut faults) = backing.describe(id);
+    let Volume { id, backing, shared, .. } = volume;
+    let (mut entry, mut faults) = backing.describe(id);
+    match volume.check_whereabouts() {
+        // A delete removes the volume first, and then the node's note of it.
+        Err(error @ backing::Error::Lost { .. }) if !is_busy() => {
+            faults.insert(0, Fault::Lost(error.to_string()))
+        }
+        Err(error @ backing::Error::InTwoPools(..)) => {
+            faults.push(Fault::InTwoPools(error.to_string()))
+        }
+        _ => {}
+    }
+    if matches!(faults[..], [Fault::Lost(_) | Fault::PoolUnavailable(_), ..]) {
+        entry = entry.or_else(|| volume.named_pool?.last_entry(id));
+    }
     let record = shared.registry.get(id);
     let damaged = record.as_ref().err().map(Problem::damaged_record);
     let staged = record.ok().flatten().or(unrecorded);
@@ -57,7 +77,7 @@ pub fn check(
     faults.retain(|fault| staged.is_some() || !matches!(fault, Fault::PoolNearlyFull(_)));
     let problems: Vec<_> = faults.into_iter().map(Problem::from).chain(damaged).collect();
 
-    let report = Report { problems, ..Report::from_records(id, entry, None) };
+    let report = Report { problems, ..Report::from_records(volume, entry, None) };
     match staged {
         Some(staged) => Some(check_staged(volume, staged, report, is_busy)),
         None if report.entry.is_some() || !report.problems.is_empty() => Some(report),
@@ -77,7 +97,8 @@ fn check_staged(
         opened => opened.unwrap_or_else(|error| (None, Some(Problem::check_failed(&error)))),
     };
     report.set_stats(staged.device.stats());
-    let gone = report.stats.is_none().then(|| Problem::device_gone(&staged));
+    let is_gone = report.stats.is_none() || mapper::has_lost_a_disk(&staged.device.last_seen());
+    let gone = is_gone.then(|| Problem::device_gone(&staged));
 
     // In the middle of an operation, the record and the kernel differ on purpose.
     let was_idle = !was_busy && !is_busy() && volume.staged() == record_before;

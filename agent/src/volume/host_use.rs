@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Error, Stack, Staged, Volume};
+use super::{Error, Stack, Staged, Volume, mounts};
 use crate::backing::{self, host_use};
 use crate::device::DeviceNode;
 use crate::mount::table::{self, Entry};
@@ -46,6 +46,11 @@ pub fn check_detached(volume: Volume<'_>) -> Result<(), Error> {
         return Ok(());
     }
     let Some(device) = backing.find_attached(id, last_seen.as_ref())? else { return Ok(()) };
+    let may_be_left_over = staged.is_none() && backing.attaches_for_own_work();
+    if may_be_left_over && mounts::discover(volume)?.is_none() && backing.release(id, None).is_ok()
+    {
+        return Ok(());
+    }
     Err(Error::InUse(staged.map_or(device.to_string(), |it| it.describe_location())))
 }
 

@@ -22,6 +22,7 @@ mod trim_log;
 pub mod unmount;
 mod views;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,7 +39,7 @@ pub use trim_log::SpaceUse;
 
 use self::fsck::FailedRepairs;
 use self::trim_log::TrimLog;
-use crate::backing::{self, Backing, Backings, Pool};
+use crate::backing::{self, Backing, Backings, NamedPool, Pool};
 use crate::id::{Kind, VolumeId};
 use crate::mount::MountRoots;
 use crate::tool::Tools;
@@ -55,9 +56,9 @@ pub struct Settings {
 pub struct Volumes {
     pub settings: Settings,
     pub backings: Arc<Backings>,
-    pub registry: Registry,
+    pub registry: Arc<Registry>,
     pub roots: MountRoots,
-    pub tools: Tools,
+    pub tools: Arc<Tools>,
     pub freezer: Freezer,
     pub trims: TrimLog,
     failed_repairs: FailedRepairs,
@@ -68,6 +69,8 @@ pub struct Volumes {
 pub struct Volume<'a> {
     pub id: &'a VolumeId,
     pub backing: &'a dyn Backing,
+    /// The pool that `backing` is. `None` for a disk.
+    pub named_pool: Option<&'a NamedPool>,
     pub shared: &'a Volumes,
 }
 
@@ -75,9 +78,9 @@ impl Volumes {
     pub fn new(
         settings: Settings,
         backings: Backings,
-        registry: Registry,
+        registry: Arc<Registry>,
         roots: MountRoots,
-        tools: Tools,
+        tools: Arc<Tools>,
         freezer: Freezer,
     ) -> Self {
         let (backings, trims, failed_repairs) =
@@ -85,13 +88,34 @@ impl Volumes {
         Self { settings, backings, registry, roots, tools, freezer, trims, failed_repairs }
     }
 
+    /// Goes by what is known of the id. Never hangs.
     pub fn get<'a>(&'a self, id: &'a VolumeId) -> Volume<'a> {
-        Volume { id, backing: self.backings.of(id), shared: self }
+        self.in_pool(id, self.backings.pool_of(id, self.registry.pool_of(id).as_deref()))
     }
 
-    /// The pool's volumes and the staged ones, in order. With a `kind`, only those of that kind.
+    /// As [`Self::get`], but reads the pools for an id that is not known.
+    pub fn find<'a>(&'a self, id: &'a VolumeId) -> Volume<'a> {
+        self.in_pool(id, self.backings.search_pool_of(id, self.registry.pool_of(id).as_deref()))
+    }
+
+    pub fn in_pool<'a>(
+        &'a self,
+        id: &'a VolumeId,
+        named_pool: Option<&'a NamedPool>,
+    ) -> Volume<'a> {
+        let backing = named_pool.map_or(&*self.backings.disks as &dyn Backing, |it| &*it.storage);
+        Volume { id, backing, named_pool, shared: self }
+    }
+
+    /// Every volume and snapshot that any pool is known to have or to have lost, in order.
+    pub fn pool_ids(&self) -> Vec<VolumeId> {
+        let ids: BTreeSet<_> = self.backings.pools.iter().flat_map(|pool| pool.ids()).collect();
+        ids.into_iter().collect()
+    }
+
+    /// The pools' volumes and the staged ones, in order. With a `kind`, only those of that kind.
     pub fn ids(&self, kind: Option<Kind>) -> Vec<VolumeId> {
-        let mut ids = self.backings.pool.ids();
+        let mut ids = self.pool_ids();
         ids.extend(self.registry.ids());
         ids.retain(|id| !id.is_snapshot() && kind.is_none_or(|kind| id.kind() == kind));
         ids.sort();
@@ -103,7 +127,20 @@ impl Volumes {
 impl<'a> Volume<'a> {
     /// Its backing, for an operation that only a pool can do.
     pub fn pool(self) -> Result<&'a dyn Pool, backing::Error> {
-        self.shared.backings.pool_of(self.id).ok_or(backing::Error::NoSuchVolume)
+        Ok(&*self.named_pool.ok_or(backing::Error::NoSuchVolume)?.storage)
+    }
+
+    pub fn pool_name(self) -> Option<String> {
+        self.named_pool.map(|pool| pool.name.clone())
+    }
+
+    /// Fails if it has been lost with its disks, or if two pools have it and it is not staged.
+    pub fn check_whereabouts(self) -> Result<(), backing::Error> {
+        let Some(pool) = self.named_pool else { return Ok(()) };
+        if self.shared.registry.pool_of(self.id).is_none() {
+            self.shared.backings.check_in_one_pool(self.id)?;
+        }
+        pool.check_not_lost(self.id)
     }
 
     /// Its record in the registry, if it is staged. This reads only memory.

@@ -44,7 +44,7 @@ pub fn set_used_flag(volume: Volume<'_>, staged: &Staged) -> Result<(), backing:
 
 /// Builds a record from what the mount table shows of the volume beneath the mount roots.
 pub fn discover(volume: Volume<'_>) -> Result<Option<Staged>, Failure> {
-    let Volume { id, backing, shared } = volume;
+    let Volume { id, backing, shared, .. } = volume;
     let Some(whole) = backing.find_attached(id, None)? else { return Ok(None) };
     let nodes: Vec<_> = whole.partitions().into_iter().chain([whole.clone()]).collect();
     let views: Vec<_> = Views::of(volume).find(None)?.iter().map(|it| it.node.number).collect();
@@ -68,7 +68,7 @@ pub fn discover(volume: Volume<'_>) -> Result<Option<Staged>, Failure> {
 
         let staged = found.get_or_insert_with(|| {
             let history_file = backing.history_file(id, node);
-            Staged { filesystem, history_file, ..Staged::new(id, node) }
+            Staged { filesystem, history_file, ..Staged::new(volume, node) }
         });
         // The oldest mount is the staging one, unless it is named as kubelet names its targets.
         if filesystem.is_some() && staged.path.is_none() && !path.ends_with("mount") {

@@ -44,7 +44,7 @@ fn make_plan(
     want: &FilesystemRequest,
     mode: StageMode,
 ) -> Result<(Plan, bool), Error> {
-    let (Volume { id, backing, shared }, device) = (stack.volume, stack.top());
+    let (Volume { id, backing, shared, .. }, device) = (stack.volume, stack.top());
     let request = plan::Request {
         wanted: want.filesystem,
         created_for: properties.created_for,

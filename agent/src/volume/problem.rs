@@ -9,7 +9,9 @@ use crate::filesystem::Condition;
 /// Ordered by severity, the worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
+    Lost,
     DeviceGone,
+    InTwoPools,
     PoolUnavailable,
     ImageMissing,
     RecordDamaged,
@@ -27,6 +29,8 @@ pub enum Reason {
 impl Reason {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Lost => "volume_lost",
+            Self::InTwoPools => "in_two_pools",
             Self::DeviceGone => "disk_gone",
             Self::PoolUnavailable => "pool_unavailable",
             Self::ImageMissing => "image_missing",
@@ -124,6 +128,8 @@ impl From<Fault> for Problem {
             Fault::PoolUnavailable(message) => (Reason::PoolUnavailable, message),
             Fault::RecordDamaged(message) => (Reason::RecordDamaged, message),
             Fault::DataMissing(message) => (Reason::ImageMissing, message),
+            Fault::Lost(message) => (Reason::Lost, message),
+            Fault::InTwoPools(message) => (Reason::InTwoPools, message),
             Fault::PoolFull(message) => (Reason::PoolFull, message),
             Fault::PoolNearlyFull(message) => (Reason::PoolNearlyFull, message),
         };

@@ -96,6 +96,12 @@ impl Registry {
         lock(&self.state).staged.get(id).cloned()
     }
 
+    /// The pool that the volume was staged from. `None` if it is not staged.
+    pub fn pool_of(&self, id: &VolumeId) -> Option<String> {
+        let state = lock(&self.state);
+        Some(state.staged.get(id)?.pool.as_deref().unwrap_or(backing::DEFAULT_POOL).into())
+    }
+
     pub fn all(&self) -> Vec<Staged> {
         lock(&self.state).staged.values().cloned().collect()
     }

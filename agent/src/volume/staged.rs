@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::backing::{HistoryKey, ObjectName};
+use super::Volume;
+use crate::backing::{DEFAULT_POOL, HistoryKey, ObjectName};
 use crate::device::{DeviceInstance, DeviceNode, DeviceNumber};
 use crate::filesystem::Filesystem;
 use crate::id::VolumeId;
@@ -15,6 +16,9 @@ use crate::store;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Staged {
     pub id: VolumeId,
+    /// The pool that it is from. `None` for a disk, and for the default pool.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
     pub device: DeviceInstance,
     /// The whole disk: `device` itself, unless that is a partition.
     pub disk: DeviceNumber,
@@ -58,9 +62,10 @@ impl store::Format for Staged {
 
 impl Staged {
     /// A record of a writable raw block volume with no staging path. The caller fills in the rest.
-    pub fn new(id: &VolumeId, node: &DeviceNode) -> Self {
+    pub fn new(volume: Volume<'_>, node: &DeviceNode) -> Self {
         Self {
-            id: id.clone(),
+            id: volume.id.clone(),
+            pool: volume.pool_name().filter(|name| name != DEFAULT_POOL),
             device: node.instance(),
             disk: node.whole().number,
             partition: node.partition_number(),

@@ -59,7 +59,7 @@ pub fn is_allowed(
     path: &Path,
     mounted: Mounted,
 ) -> bool {
-    let Volume { id, backing, shared } = volume;
+    let Volume { id, backing, shared, .. } = volume;
     let is_no_other_volumes = || shared.registry.volume_at(path).is_none_or(|other| other == *id);
     let is_view = |node: &DeviceNode| {
         let views = Views::of(volume).find(None);

@@ -29,7 +29,7 @@ pub fn volume(id: &str, problems: &[v1::Problem]) -> csi::VolumeHealth {
     csi::VolumeHealth { volume_id: id.to_owned(), health_statuses: entries.collect() }
 }
 
-/// The problem of a volume that the agent cannot look up. `why` is the pool's `unavailable`.
+/// The problem of a volume that the agent cannot look up.
 pub fn pool_unavailable(why: String) -> v1::Problem {
     v1::Problem {
         severity: Severity::Error.into(),
@@ -40,7 +40,7 @@ pub fn pool_unavailable(why: String) -> v1::Problem {
 
 fn volume_status(problem: &v1::Problem) -> VolumeHealthErrorType {
     match (problem.reason.as_str(), problem.severity()) {
-        ("image_missing" | "writes_failed", _) => VolumeHealthErrorType::DataLoss,
+        ("image_missing" | "volume_lost" | "writes_failed", _) => VolumeHealthErrorType::DataLoss,
         // Running pods can still read it.
         ("filesystem_read_only" | "mount_gone" | "pool_full", _) => VolumeHealthErrorType::Degraded,
         (_, Severity::Error) => VolumeHealthErrorType::Inaccessible,
@@ -56,17 +56,20 @@ fn camel_case(snake_case: &str) -> String {
     snake_case.split('_').map(capitalise).collect()
 }
 
-/// What is wrong with the storage of this kind of volume. `pool_unavailable` says why the pool is,
-/// if it is and that kind depends on it.
+/// What is wrong with the storage of this kind of volume. `pools` are those that it depends on.
 pub fn storage(
     kind: VolumeKind,
     checks: &[v1::Check],
-    pool_unavailable: Option<String>,
+    pools: &[v1::GetPoolStatusResponse],
 ) -> Vec<StorageBackendHealth> {
     use StorageHealthErrorType::{StorageDegraded, StorageUnreachable};
-    // Its checks would only repeat that.
-    if let Some(why) = pool_unavailable {
-        return vec![storage_entry(StorageUnreachable, "PoolUnavailable", why)];
+    // Their checks would only repeat that.
+    let unavailable: Vec<_> =
+        pools.iter().map(|it| it.unavailable.as_str()).filter(|it| !it.is_empty()).collect();
+    if !unavailable.is_empty() {
+        let status =
+            if unavailable.len() == pools.len() { StorageUnreachable } else { StorageDegraded };
+        return vec![storage_entry(status, "PoolUnavailable", unavailable.join(". "))];
     }
     let relevant =
         checks.iter().filter(|it| [kind, VolumeKind::Unspecified].contains(&it.affects()));
@@ -75,7 +78,11 @@ pub fn storage(
         let (status, reason) = match check.severity() {
             Severity::Error if check.fatal => (StorageUnreachable, "NodeCheckFailed"),
             Severity::Error => (StorageDegraded, "NodeCheckFailed"),
-            Severity::Warning if check.name == "pool space" => (StorageDegraded, "PoolNearlyFull"),
+            Severity::Warning
+                if check.name.starts_with("pool") && check.name.ends_with(" space") =>
+            {
+                (StorageDegraded, "PoolNearlyFull")
+            }
             _ => return None,
         };
         let message = format!("{}: {}. {}", check.name, check.message, check.fix);

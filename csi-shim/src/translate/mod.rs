@@ -4,6 +4,7 @@ pub mod ebs;
 pub mod expand;
 pub mod field;
 pub mod health;
+pub mod parameters;
 pub mod pool;
 pub mod reply;
 pub mod service_capabilities;

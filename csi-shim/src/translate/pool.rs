@@ -1,4 +1,4 @@
-//! The Controller's requests, which are all about this node's pool.
+//! The Controller's requests, which are all about this node's pools.
 
 use blockagent_csi::csi::validate_volume_capabilities_response::Confirmed;
 use blockagent_csi::csi::{self, volume_content_source};
@@ -6,6 +6,7 @@ use blockagent_proto::v1::{self, Filesystem, access, source};
 use tonic::Status;
 
 use super::field::{self, Map, invalid, missing, quote};
+use super::parameters::{self, Parameters, is_fs_type_key};
 use super::volume_capability::{self, Capability};
 use crate::settings::{Backend, Expansion, LOCAL_TOPOLOGY_KEY, Settings};
 
@@ -17,13 +18,17 @@ pub fn create(
 ) -> Result<v1::CreateVolumeRequest, Status> {
     field::map("secrets", &request.secrets)?;
     reject_mutable_parameters(&request.mutable_parameters)?;
+    let name = field::name(&request.name)?;
+    let access = common_access(&request.volume_capabilities, &request.parameters)?;
+    let size = field::range(request.capacity_range)?;
+    let Parameters { preallocate, pool, sector_size } = Parameters::parse(&request.parameters)?;
     let create = v1::CreateVolumeRequest {
-        name: field::name(&request.name)?,
-        access: Some(v1::Access {
-            r#type: Some(common_access(&request.volume_capabilities, &request.parameters)?),
-        }),
-        size: field::range(request.capacity_range)?,
-        preallocate: preallocate(&request.parameters)?,
+        name,
+        access: Some(v1::Access { r#type: Some(access) }),
+        size,
+        preallocate,
+        pool_name: pool,
+        sector_size: sector_size.unwrap_or(0),
         source: request.volume_content_source.as_ref().map(content_source).transpose()?,
         claim: field::object(
             &request.parameters,
@@ -85,11 +90,6 @@ fn common_access(
     })
 }
 
-/// The old name of `csi.storage.k8s.io/fstype`, which the provisioner takes in any letter case.
-fn is_fs_type_key(key: &str) -> bool {
-    key.eq_ignore_ascii_case("fsType")
-}
-
 /// The provisioner puts the parameter in the capabilities too, but another caller may not.
 fn with_fs_type_parameter(mut asked: Filesystem, parameters: &Map) -> Result<Filesystem, Status> {
     for (key, value) in parameters.iter().filter(|(key, _)| is_fs_type_key(key)) {
@@ -107,28 +107,6 @@ fn with_fs_type_parameter(mut asked: Filesystem, parameters: &Map) -> Result<Fil
 /// `None` is raw block.
 fn are_compatible(a: Option<Filesystem>, b: Option<Filesystem>) -> bool {
     a == b || a.zip(b).is_some_and(|(a, b)| [a, b].contains(&Filesystem::Unspecified))
-}
-
-/// A misspelled key would otherwise give a volume that silently lacks what was asked for.
-fn reject_unknown_parameters(
-    parameters: &Map,
-    is_ours: fn(&str) -> bool,
-    fix: &str,
-) -> Result<(), Status> {
-    field::map("parameters", parameters)?;
-    let is_known = |key: &str| is_ours(key) || key.starts_with("csi.storage.k8s.io/");
-    match parameters.keys().filter(|key| !is_known(key)).min() {
-        Some(key) => {
-            Err(invalid("parameters", format!("has the unknown key {}; {fix}", quote(key))))
-        }
-        None => Ok(()),
-    }
-}
-
-fn preallocate(parameters: &Map) -> Result<bool, Status> {
-    let fix = "use only preallocate, and csi.storage.k8s.io/fstype for the filesystem";
-    reject_unknown_parameters(parameters, |key| key == "preallocate" || is_fs_type_key(key), fix)?;
-    field::boolean("parameters", parameters, "preallocate")
 }
 
 fn reject_mutable_parameters(parameters: &Map) -> Result<(), Status> {
@@ -202,10 +180,33 @@ fn check_compatible(
         let problem = "ask for a use that the volume was not made for; see blockctl volumes";
         return Err(invalid(CAPABILITIES, problem));
     }
-    if preallocate(&request.parameters)? && !volume.pool.as_ref().is_some_and(|p| p.preallocated) {
-        return Err(invalid("parameters", "ask for preallocate, but the volume is sparse"));
+    let Parameters { preallocate, pool, sector_size } = Parameters::parse(&request.parameters)?;
+    let made = volume.pool.clone().unwrap_or_default();
+    let problem = if preallocate && !made.preallocated {
+        "ask for preallocate, but the volume is sparse".into()
+    } else if !pool.is_empty() && !parameters::is_same_pool(&pool, &made.pool_name) {
+        format!("ask for the pool {}, but the volume is in another", quote(&pool))
+    } else if sector_size.is_some_and(|size| size != made.sector_size) {
+        format!("ask for another sectorSize than the volume's, {}", made.sector_size)
+    } else {
+        return Ok(());
+    };
+    Err(invalid("parameters", problem))
+}
+
+/// Fails if the agent that gave this status would ignore part of `create`.
+pub fn check_understood(
+    create: &v1::CreateVolumeRequest,
+    status: &v1::GetPoolStatusResponse,
+) -> Result<(), Status> {
+    if parameters::is_same_pool(&create.pool_name, &status.name)
+        && (create.sector_size == 0 || !status.name.is_empty())
+    {
+        return Ok(());
     }
-    Ok(())
+    Err(Status::resource_exhausted(
+        "this node's blockagent is too old for the parameters pool and sectorSize; upgrade it",
+    ))
 }
 
 /// Returns the size of the largest volume with these parameters that can be created now.
@@ -214,13 +215,15 @@ pub fn capacity(
     request: &csi::GetCapacityRequest,
     pool: &v1::GetPoolStatusResponse,
 ) -> Result<u64, Status> {
-    let preallocate = preallocate(&request.parameters)?;
+    let asked = Parameters::parse(&request.parameters)?;
     // The provisioner asks with an UNKNOWN access mode, so a capability need not be complete.
     let mut modes = request.volume_capabilities.iter().filter_map(|asked| asked.access_mode);
     let shared = modes.any(|access_mode| volume_capability::is_multi_node(access_mode.mode()));
     let elsewhere =
         request.accessible_topology.as_ref().is_some_and(|t| !includes_this_node(settings, t));
-    Ok(match (shared || elsewhere, preallocate) {
+    let suits = parameters::is_same_pool(&asked.pool, &pool.name)
+        && asked.sector_size.is_none_or(|size| pool.sector_sizes.contains(&size));
+    Ok(match (shared || elsewhere || !suits, asked.preallocate) {
         (true, _) => 0,
         (false, true) => pool.available_preallocated_bytes,
         (false, false) => pool.available_bytes,
@@ -256,7 +259,7 @@ pub fn snapshot(
 ) -> Result<v1::CreateSnapshotRequest, Status> {
     field::map("secrets", &request.secrets)?;
     let fix = "remove it, as snapshots take no parameters";
-    reject_unknown_parameters(&request.parameters, |_| false, fix)?;
+    parameters::reject_unknown(&request.parameters, |_| false, fix)?;
     let create = v1::CreateSnapshotRequest {
         name: field::name(&request.name)?,
         source_volume_id: field::required("source_volume_id", &request.source_volume_id)?

@@ -36,6 +36,7 @@ pub fn volume(volume: &v1::Volume) -> Value {
         "staging": volume.staging.as_ref().map(staging),
         "problems": list(&volume.problems, problem),
         "pool": volume.pool.as_ref().map(|pool| json!({
+            "name": pool.pool_name,
             "allocated_bytes": pool.allocated_bytes,
             "preallocated": pool.preallocated,
             "sector_size": pool.sector_size,
@@ -83,6 +84,7 @@ pub fn snapshot(snapshot: &v1::Snapshot) -> Value {
         "id": snapshot.id,
         "name": snapshot.name,
         "source_volume_id": snapshot.source_volume_id,
+        "pool": snapshot.pool_name,
         "size_bytes": snapshot.size_bytes,
         "allocated_bytes": snapshot.allocated_bytes,
         "created_unix_seconds": snapshot.created_unix_seconds,
@@ -93,7 +95,20 @@ pub fn snapshot(snapshot: &v1::Snapshot) -> Value {
 
 pub fn pool(pool: &v1::GetPoolStatusResponse) -> Value {
     json!({
+        "name": pool.name,
+        "type": names::pool_type(pool.r#type()),
+        "unavailable": pool.unavailable,
         "dir": pool.dir,
+        "volume_group": pool.volume_group,
+        "disks": list(&pool.disks, |disk| json!({
+            "id": disk.id,
+            "path": disk.path,
+            "size_bytes": disk.size_bytes,
+            "state": names::pool_disk_state(disk.state()),
+            "reason": disk.reason,
+        })),
+        "sector_sizes": pool.sector_sizes,
+        "zeroing_bytes": pool.zeroing_bytes,
         "total_bytes": pool.total_bytes,
         "free_bytes": pool.free_bytes,
         "reserve_bytes": pool.reserve_bytes,

@@ -1,6 +1,8 @@
 //! Display names for the agent's enums and objects, shared by the tables and the JSON.
 
-use blockagent_proto::v1::{self, DeviceKind, Filesystem, Severity, VolumeKind, access, source};
+use blockagent_proto::v1::{
+    self, DeviceKind, Filesystem, PoolDiskState, PoolType, Severity, VolumeKind, access, source,
+};
 
 use super::quote;
 
@@ -56,6 +58,32 @@ pub fn source_id(pool: &v1::PoolVolume) -> &str {
 /// Returns `namespace/name`, or an empty string if there is no object.
 pub fn object(object: Option<&v1::ObjectName>) -> String {
     object.map(|it| format!("{}/{}", it.namespace, it.name)).unwrap_or_default()
+}
+
+/// Returns `namespace/claim`, or an empty string if it was not made for a claim.
+pub fn claim(volume: &v1::Volume) -> String {
+    object(volume.pool.as_ref().and_then(|pool| pool.claim.as_ref()))
+}
+
+/// Empty for a disk.
+pub fn pool(volume: &v1::Volume) -> &str {
+    volume.pool.as_ref().map_or("", |pool| &pool.pool_name)
+}
+
+pub fn pool_type(pool_type: PoolType) -> &'static str {
+    match pool_type {
+        PoolType::Unspecified | PoolType::Images => "images",
+        PoolType::Lvm => "lvm",
+    }
+}
+
+pub fn pool_disk_state(state: PoolDiskState) -> &'static str {
+    match state {
+        PoolDiskState::Unspecified => "unknown",
+        PoolDiskState::InUse => "in_use",
+        PoolDiskState::Missing => "missing",
+        PoolDiskState::NotTaken => "not_taken",
+    }
 }
 
 /// Returns the volume's name, or its id if it has none, quoted if need be.

@@ -8,16 +8,12 @@ use blockagent_proto::v1;
 
 use super::{names, quote, table};
 
-fn size(bytes: u64) -> String {
+pub(super) fn size(bytes: u64) -> String {
     Size(bytes).to_string()
 }
 
 fn object(object: Option<&v1::ObjectName>) -> String {
     quote::word(&names::object(object))
-}
-
-fn yes_no(yes: bool) -> String {
-    if yes { "yes" } else { "no" }.to_owned()
 }
 
 fn text_if(condition: bool, text: &str) -> &str {
@@ -92,12 +88,27 @@ pub fn volumes(volumes: &[v1::Volume]) -> Vec<String> {
             names::access(volume.access.as_ref()).to_owned(),
             size(volume.size_bytes),
             staging.usage.map(|usage| size(usage.used_bytes)).unwrap_or_default(),
+            volume.pool.as_ref().map(|pool| size(pool.allocated_bytes)).unwrap_or_default(),
+            names::pool(volume).to_owned(),
+            quote::word(&names::claim(volume)),
             staging.device.clone(),
             health(&volume.problems),
             users(&staging),
         ]
     };
-    let heading = ["ID", "NAME", "TYPE", "SIZE", "USED", "DEVICE", "HEALTH", "MOUNTED"];
+    let heading = [
+        "ID",
+        "NAME",
+        "TYPE",
+        "SIZE",
+        "USED",
+        "ALLOCATED",
+        "POOL",
+        "CLAIM",
+        "DEVICE",
+        "HEALTH",
+        "MOUNTED",
+    ];
     let table = table::with_heading(heading, zip(volumes, zip(ids, labels)).map(row));
     with_problems(table, volumes.iter().map(|volume| (&volume.id, &volume.problems)))
 }
@@ -125,6 +136,7 @@ pub fn volume(volume: &v1::Volume) -> Vec<String> {
         let preallocated = text_if(pool.preallocated, " (preallocated)");
         let pending = pool.pending_size_bytes;
         key_values.extend([
+            ("Pool", pool.pool_name.clone()),
             ("Allocated", format!("{}{preallocated}", Size(pool.allocated_bytes))),
             ("Grows at next mount to", text_if(pending > 0, &size(pending)).to_owned()),
             ("Sector size", pool.sector_size.to_string()),
@@ -169,33 +181,14 @@ pub fn snapshots(snapshots: &[v1::Snapshot], volumes: &[v1::Volume]) -> Vec<Stri
             names::access(snapshot.access.as_ref()).to_owned(),
             size(snapshot.size_bytes),
             size(snapshot.allocated_bytes),
+            snapshot.pool_name.clone(),
             age(snapshot.created_unix_seconds),
             health(&snapshot.problems),
         ]
     };
-    let heading = ["ID", "NAME", "SOURCE", "TYPE", "SIZE", "DATA", "AGE", "HEALTH"];
+    let heading = ["ID", "NAME", "SOURCE", "TYPE", "SIZE", "DATA", "POOL", "AGE", "HEALTH"];
     let table = table::with_heading(heading, zip(snapshots, zip(labels, sources)).map(row));
     with_problems(table, snapshots.iter().map(|snapshot| (&snapshot.id, &snapshot.problems)))
-}
-
-pub fn pool(pool: &v1::GetPoolStatusResponse) -> Vec<String> {
-    let tried = |answer| match pool.trial_error.as_str() {
-        "" => yes_no(answer),
-        error => format!("unknown, as {error}"),
-    };
-    table::key_values([
-        ("Folder", quote::word(&pool.dir)),
-        ("Free", format!("{} of {}", Size(pool.free_bytes), Size(pool.total_bytes))),
-        ("Reserve", size(pool.reserve_bytes)),
-        ("Overcommit", format!("{} times", pool.overcommit)),
-        ("Provisioned", size(pool.provisioned_bytes)),
-        ("Room, sparse", size(pool.available_bytes)),
-        ("Room, preallocated", size(pool.available_preallocated_bytes)),
-        ("Volumes", pool.volume_count.to_string()),
-        ("Snapshots", pool.snapshot_count.to_string()),
-        ("Reflink", tried(pool.reflink)),
-        ("Direct I/O", tried(pool.direct_io)),
-    ])
 }
 
 pub fn status(status: &v1::GetNodeStatusResponse) -> Vec<String> {

@@ -8,12 +8,15 @@ use super::sample::Sample;
 #[derive(Default)]
 pub struct Scrape {
     volumes: BTreeMap<String, Counters>,
+    disks: BTreeMap<String, Counters>,
     pub is_traced: bool,
 }
 
 #[derive(Default)]
 struct Counters {
     name: String,
+    pool: String,
+    claim: String,
     device: String,
     in_flight: u64,
     read: Totals,
@@ -28,9 +31,13 @@ struct Totals {
     buckets: Vec<(f64, f64)>,
 }
 
-pub struct VolumeStats {
+/// Of a volume, or of a pool's disk.
+pub struct DeviceStats {
     pub id: String,
     pub name: String,
+    pub pool: String,
+    /// As `namespace/claim`.
+    pub claim: String,
     pub device: String,
     pub in_flight: u64,
     pub read: IoStats,
@@ -52,50 +59,77 @@ impl Scrape {
         for sample in text.lines().filter_map(Sample::parse) {
             scrape.is_traced |=
                 sample.name == "blockagent_latency_tracing_active" && sample.value == 1.0;
-            scrape.volumes.entry(sample.label("volume_id").into()).or_default().record(&sample);
+            let (devices, id) = match sample.label("disk_id") {
+                "" => (&mut scrape.volumes, sample.label("volume_id")),
+                id => (&mut scrape.disks, id),
+            };
+            devices.entry(id.into()).or_default().record(&sample);
         }
         scrape.volumes.retain(|_, volume| !volume.device.is_empty());
         scrape
     }
 
-    /// Returns the busiest volume first. A volume that was staged meanwhile counts from zero, as
-    /// its counters do.
-    pub fn since(&self, before: &Self, elapsed: Duration) -> Vec<VolumeStats> {
+    /// Returns the volumes and the pools' disks, each with the busiest first. A volume that was staged
+    /// meanwhile counts from zero, as its counters do.
+    pub fn since(&self, before: &Self, elapsed: Duration) -> (Vec<DeviceStats>, Vec<DeviceStats>) {
         let zero = Counters::default();
-        let volume = |(id, now): (&String, &Counters)| {
-            let before = before.volumes.get(id).unwrap_or(&zero);
-            VolumeStats {
-                id: id.clone(),
-                name: now.name.clone(),
-                device: now.device.clone(),
-                in_flight: now.in_flight,
-                read: now.read.since(&before.read, elapsed),
-                write: now.write.since(&before.write, elapsed),
-            }
-        };
-        let mut volumes: Vec<_> = self.volumes.iter().map(volume).collect();
-        volumes
-            .sort_by(|a, b| (b.read.iops + b.write.iops).total_cmp(&(a.read.iops + a.write.iops)));
-        volumes
+        let volumes = self
+            .volumes
+            .iter()
+            .map(|(id, now)| now.since(id, before.volumes.get(id).unwrap_or(&zero), elapsed));
+        // A disk's counters started long before it joined.
+        let disks = self
+            .disks
+            .iter()
+            .map(|(id, now)| now.since(id, before.disks.get(id).unwrap_or(now), elapsed));
+        (busiest_first(volumes.collect()), busiest_first(disks.collect()))
     }
 }
 
+fn busiest_first(mut devices: Vec<DeviceStats>) -> Vec<DeviceStats> {
+    devices.sort_by(|a, b| (b.read.iops + b.write.iops).total_cmp(&(a.read.iops + a.write.iops)));
+    devices
+}
+
 impl Counters {
+    fn since(&self, id: &str, before: &Self, elapsed: Duration) -> DeviceStats {
+        DeviceStats {
+            id: id.into(),
+            name: self.name.clone(),
+            pool: self.pool.clone(),
+            claim: self.claim.clone(),
+            device: self.device.clone(),
+            in_flight: self.in_flight,
+            read: self.read.since(&before.read, elapsed),
+            write: self.write.since(&before.write, elapsed),
+        }
+    }
+
     fn record(&mut self, sample: &Sample<'_>) {
         let totals = match sample.label("op") {
             "read" => Some(&mut self.read),
             "write" => Some(&mut self.write),
             _ => None,
         };
-        match (sample.name, totals) {
-            ("blockagent_volume_info", _) => {
+        let prefixes = ["blockagent_device_", "blockagent_pool_disk_"];
+        let name = prefixes.iter().find_map(|prefix| sample.name.strip_prefix(prefix));
+        match (name.unwrap_or(sample.name), totals) {
+            ("blockagent_volume_info" | "info", _) => {
+                self.pool = sample.label("pool").into();
+                if !sample.label("claim_name").is_empty() {
+                    self.claim = format!(
+                        "{}/{}",
+                        sample.label("claim_namespace"),
+                        sample.label("claim_name")
+                    );
+                }
                 self.name = sample.label("name").into();
                 self.device = sample.label("device").into();
             }
-            ("blockagent_device_in_flight", _) => self.in_flight = sample.value as u64,
-            ("blockagent_device_operations_total", Some(it)) => it.operations = sample.value,
-            ("blockagent_device_bytes_total", Some(it)) => it.bytes = sample.value,
-            ("blockagent_device_io_latency_seconds_bucket", Some(it)) => {
+            ("in_flight", _) => self.in_flight = sample.value as u64,
+            ("operations_total", Some(it)) => it.operations = sample.value,
+            ("bytes_total", Some(it)) => it.bytes = sample.value,
+            ("io_latency_seconds_bucket", Some(it)) => {
                 it.buckets.extend(sample.label("le").parse().map(|bound| (bound, sample.value)));
             }
             _ => {}

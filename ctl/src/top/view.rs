@@ -3,10 +3,11 @@
 use blockagent_proto::size::Size;
 use serde_json::{Value, json};
 
-use super::stats::{IoStats, VolumeStats};
+use super::stats::{DeviceStats, IoStats};
+use crate::output::pools::paragraphs;
 use crate::output::{quote, table};
 
-pub fn json(volume: &VolumeStats) -> Value {
+pub fn json(volume: &DeviceStats) -> Value {
     let io = |io: &IoStats| {
         json!({
             "iops": io.iops,
@@ -18,6 +19,8 @@ pub fn json(volume: &VolumeStats) -> Value {
     json!({
         "id": volume.id,
         "name": volume.name,
+        "pool": volume.pool,
+        "claim": volume.claim,
         "device": volume.device,
         "in_flight": volume.in_flight,
         "read": io(&volume.read),
@@ -25,32 +28,58 @@ pub fn json(volume: &VolumeStats) -> Value {
     })
 }
 
-pub fn table(volumes: &[VolumeStats], is_traced: bool) -> Vec<String> {
-    if volumes.is_empty() {
-        return vec!["No volume is in use.".into()];
-    }
+/// `volumes` is `None` if only the disks are wanted.
+pub fn tables(
+    volumes: Option<&[DeviceStats]>,
+    disks: &[DeviceStats],
+    is_traced: bool,
+) -> Vec<String> {
+    let of_volumes = match volumes {
+        Some([]) => vec!["No volume is in use.".into()],
+        None if disks.is_empty() => vec!["No pool has disks of its own.".into()],
+        Some(volumes) => {
+            // A disk's id can be any text. As on the command line, it wins over a pool volume's name.
+            let label = |volume: &DeviceStats| {
+                let goes_by_id =
+                    volume.name.is_empty() || volumes.iter().any(|it| it.id == volume.name);
+                if goes_by_id { quote::word(&volume.id) } else { quote::name(&volume.name) }
+            };
+            let labels = quote::tell_apart(volumes.iter().map(label));
+            let rows =
+                volumes.iter().zip(labels).map(|(it, label)| (label, it, quote::word(&it.claim)));
+            io_table(["VOLUME", "CLAIM"], rows)
+        }
+        None => Vec::new(),
+    };
+    let rows = disks.iter().map(|it| (quote::word(&it.id), it, it.pool.clone()));
+    let of_disks = if disks.is_empty() { Vec::new() } else { io_table(["DISK", "POOL"], rows) };
+    let has_rows = !disks.is_empty() || volumes.is_some_and(|it| !it.is_empty());
+    let mut lines = paragraphs([of_volumes, of_disks]);
+    lines.extend(
+        (has_rows && !is_traced).then(|| "Latency is not traced; blockctl doctor says why.".into()),
+    );
+    lines
+}
+
+/// The figures of each row, between its first and its last cell.
+fn io_table<'a>(
+    [first, last]: [&str; 2],
+    rows: impl Iterator<Item = (String, &'a DeviceStats, String)>,
+) -> Vec<String> {
     let heading = [
-        "VOLUME", "R-IOPS", "READ/S", "R-P50", "R-P99", "W-IOPS", "WRITE/S", "W-P50", "W-P99",
-        "QUEUE",
+        first, "R-IOPS", "READ/S", "R-P50", "R-P99", "W-IOPS", "WRITE/S", "W-P50", "W-P99",
+        "QUEUE", last,
     ];
     let cells = |io: &IoStats| {
         let (p50, p99) = (io.p50.map(format_latency), io.p99.map(format_latency));
         let bytes = Size(io.bytes_per_second as u64).to_string();
         [format!("{:.0}", io.iops), bytes, p50.unwrap_or_default(), p99.unwrap_or_default()]
     };
-    // A disk's id can be any text. As on the command line, it wins over a pool volume's name.
-    let label = |volume: &VolumeStats| {
-        let goes_by_id = volume.name.is_empty() || volumes.iter().any(|it| it.id == volume.name);
-        if goes_by_id { quote::word(&volume.id) } else { quote::name(&volume.name) }
+    let row = |(first, device, last): (String, &DeviceStats, String)| {
+        let ([a, b, c, d], [e, f, g, h]) = (cells(&device.read), cells(&device.write));
+        [first, a, b, c, d, e, f, g, h, device.in_flight.to_string(), last]
     };
-    let labels = quote::tell_apart(volumes.iter().map(label));
-    let row = |(volume, label): (&VolumeStats, String)| {
-        let ([a, b, c, d], [e, f, g, h]) = (cells(&volume.read), cells(&volume.write));
-        [label, a, b, c, d, e, f, g, h, volume.in_flight.to_string()]
-    };
-    let mut lines = table::with_heading(heading, volumes.iter().zip(labels).map(row));
-    lines.extend((!is_traced).then(|| "Latency is not traced; blockctl doctor says why.".into()));
-    lines
+    table::with_heading(heading, rows.map(row))
 }
 
 /// Cuts the table so that its heading does not scroll off the screen.

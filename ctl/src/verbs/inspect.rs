@@ -4,7 +4,7 @@ use blockagent_proto::{Client, v1};
 
 use super::Session;
 use crate::error::{Error, Result};
-use crate::output::{self, json, quote, text};
+use crate::output::{self, json, pools, quote, text};
 use crate::resolve;
 
 impl Session {
@@ -36,7 +36,7 @@ impl Session {
         }
         let mut volumes = self.agent.volumes().await?;
         volumes.sort_by(|a, b| a.name.cmp(&b.name));
-        if let Err(reason) = self.agent.check_pool().await {
+        if let Err(reason) = self.agent.check_pools().await {
             output::note(&format!("blockctl: this list may lack pool volumes, as {reason}"));
         }
         self.report(&json::list(&volumes, json::volume), &text::volumes(&volumes))
@@ -46,7 +46,7 @@ impl Session {
         let (volumes, mut snapshots) = (self.agent.volumes().await?, self.agent.snapshots().await?);
         if let Some(name) = of {
             // Snapshots outlive their source, which then goes by its id alone.
-            let source = resolve::find_volume(&volumes, name);
+            let source = resolve::find_volume(&volumes, name)?;
             snapshots.retain(|it| it.source_volume_id == source.map_or(name, |it| &it.id));
             if source.is_none() && snapshots.is_empty() {
                 let name = quote::always(name);
@@ -54,16 +54,24 @@ impl Session {
                 return Err(Error::Refused(unknown));
             }
         }
+        if let Err(reason) = self.agent.check_pools().await {
+            output::note(&format!("blockctl: this list may lack snapshots, as {reason}"));
+        }
         snapshots.sort_by_key(|snapshot| snapshot.created_unix_seconds);
         self.report(&json::list(&snapshots, json::snapshot), &text::snapshots(&snapshots, &volumes))
     }
 
-    pub(super) async fn pool(&self) -> Result {
-        let pool = self.agent.pool().await?;
+    pub(super) async fn pools(&self) -> Result {
+        let all = self.agent.pools().await?;
+        self.report(&json::list(&all, json::pool), &pools::all(&all))
+    }
+
+    pub(super) async fn pool(&self, name: &str) -> Result {
+        let pool = self.agent.pool(name).await?;
         if !pool.unavailable.is_empty() {
             return Err(Error::Agent(pool.unavailable));
         }
-        self.report(&json::pool(&pool), &text::pool(&pool))
+        self.report(&json::pool(&pool), &pools::one(&pool))
     }
 
     pub(super) async fn doctor(&self) -> Result {

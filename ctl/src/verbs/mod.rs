@@ -15,6 +15,7 @@ use serde_json::Value;
 use crate::agent::Agent;
 use crate::cli::{self, Verb};
 use crate::error::Result;
+use crate::output::names;
 use crate::{man_page, output, resolve, top};
 
 pub struct Session {
@@ -30,19 +31,28 @@ impl Session {
             Verb::Devices { watch: true } => self.watch_devices().await,
             Verb::Volumes { volume } => self.volumes(volume.as_deref()).await,
             Verb::Snapshots { volume } => self.snapshots(volume.as_deref()).await,
-            Verb::Pool => self.pool().await,
-            Verb::Top { interval, count } => top::run(agent, self.json, interval, count).await,
+            Verb::Pools => self.pools().await,
+            Verb::Pool { name } => self.pool(&name).await,
+            Verb::Top { interval, count, disks } => {
+                top::run(
+                    agent,
+                    top::Options { json: self.json, only_disks: disks, interval, count },
+                )
+                .await
+            }
             Verb::Doctor => self.doctor().await,
             Verb::Create { new, access, from: None } => self.create(new, &access, None).await,
             Verb::Create { new, access, from: Some(from) } => {
                 self.create(new, &access, Some(resolve::in_pool(agent, &from).await?)).await
             }
             Verb::Clone { volume, new } => {
-                let from = source::From::VolumeId(resolve::pool_volume(agent, &volume).await?.id);
+                let volume = resolve::pool_volume(agent, &volume).await?;
+                let from = (source::From::VolumeId(volume.id.clone()), names::pool(&volume).into());
                 self.create(new, &cli::Access::default(), Some(from)).await
             }
             Verb::Restore { snapshot, new } => {
-                let from = source::From::SnapshotId(resolve::snapshot(agent, &snapshot).await?.id);
+                let snapshot = resolve::snapshot(agent, &snapshot).await?;
+                let from = (source::From::SnapshotId(snapshot.id), snapshot.pool_name);
                 self.create(new, &cli::Access::default(), Some(from)).await
             }
             Verb::Snapshot { volume, name } => self.snapshot(&volume, &name).await,
@@ -53,7 +63,7 @@ impl Session {
             Verb::Unmount { volume, path } => self.unmount(&volume, path.as_deref()).await,
             Verb::Wipe(repair) => self.repair(repair::Kind::Wipe, &repair).await,
             Verb::Forget(repair) => self.repair(repair::Kind::Forget, &repair).await,
-            Verb::AcceptPool(confirmation) => self.accept_pool(&confirmation).await,
+            Verb::AcceptPool { name, confirmation } => self.accept_pool(&name, &confirmation).await,
             Verb::Completions { shell } => {
                 Ok(io::stdout().write_all(&man_page::completions(shell))?)
             }

@@ -2,22 +2,32 @@
 
 use blockagent_proto::size::Size;
 use blockagent_proto::v1::source;
-use blockagent_proto::{Client, v1};
+use blockagent_proto::{Client, DEFAULT_POOL, v1};
 use serde_json::{Value, json};
 
 use super::{Session, access, sizes};
 use crate::cli::{Access, NewVolume};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::output::{self, names, quote};
 use crate::resolve;
 
 impl Session {
+    /// `from` is the source, and the name of its pool.
     pub(super) async fn create(
         &self,
         new: NewVolume,
         asked: &Access,
-        from: Option<source::From>,
+        from: Option<(source::From, String)>,
     ) -> Result {
+        let (from, pool_of_source) = from.unzip();
+        if new.pool.is_some() || new.sector_size.is_some() {
+            let pool = self.agent.pool(new.pool.as_deref().unwrap_or(DEFAULT_POOL)).await?;
+            if pool.name.is_empty() && new.sector_size.is_some() {
+                let too_old =
+                    "the running agent is too old for --sector-size; restart or upgrade it";
+                return Err(Error::Agent(too_old.into()));
+            }
+        }
         let request = v1::CreateVolumeRequest {
             name: new.name.clone(),
             size: sizes::request(new.size.as_ref()),
@@ -25,6 +35,8 @@ impl Session {
             preallocate: new.preallocate,
             source: from.map(|from| v1::Source { from: Some(from) }),
             claim: None,
+            pool_name: new.pool.or(pool_of_source).unwrap_or_default(),
+            sector_size: new.sector_size.unwrap_or(0),
         };
         let call = self.agent.call(request, Client::create_volume);
         let reply = self.agent.with_progress(&new.name, call).await?;
@@ -56,7 +68,7 @@ impl Session {
     }
 
     pub(super) async fn delete(&self, name: &str) -> Result {
-        let (kind, id, changed) = match resolve::in_pool(&self.agent, name).await? {
+        let (kind, id, changed) = match resolve::in_pool(&self.agent, name).await?.0 {
             source::From::VolumeId(id) => {
                 let request = v1::DeleteVolumeRequest { volume_id: id.clone() };
                 ("volume", id, self.agent.call(request, Client::delete_volume).await?.changed)

@@ -55,18 +55,22 @@ impl Session {
             .await
     }
 
-    pub(super) async fn accept_pool(&self, confirmation: &Confirmation) -> Result {
+    pub(super) async fn accept_pool(&self, name: &str, confirmation: &Confirmation) -> Result {
+        let question = match self.agent.pool(name).await?.volume_group.is_empty() {
+            true => {
+                "Accept this folder as the pool? Volumes that are not in it will count as deleted."
+            }
+            false => "Go on without the missing disks? The pool will never use their data again.",
+        };
         let messages = Messages {
             nothing: "The pool is available, so there is nothing to accept.".into(),
             heading: "Found for the pool:".into(),
-            question:
-                "Accept this folder as the pool? Volumes that are not in it will count as deleted."
-                    .into(),
+            question: question.into(),
             done: "Accepted the pool.".into(),
         };
         let send = async |dry_run| {
-            let reply =
-                self.agent.call(v1::AcceptPoolRequest { dry_run }, Client::accept_pool).await?;
+            let request = v1::AcceptPoolRequest { dry_run, pool_name: name.into() };
+            let reply = self.agent.call(request, Client::accept_pool).await?;
             Ok((reply.changed, reply.found))
         };
         self.preview_confirm_and_run(confirmation, messages, json!({}), send).await

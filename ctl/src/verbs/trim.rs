@@ -15,9 +15,13 @@ impl Session {
             let (json, line) = self.trim_one(&resolve::volume(&self.agent, name).await?).await?;
             return self.report(&json, &[line]);
         }
-        self.agent.check_pool().await?;
+        let (mut volumes, pools) = (self.agent.volumes().await?, self.agent.check_pools().await);
+        volumes.retain(is_trimmable);
+        if volumes.is_empty() && pools.is_err() {
+            return pools;
+        }
         let (mut rows, mut lines, mut failures) = (Vec::new(), Vec::new(), 0);
-        for volume in self.agent.volumes().await?.iter().filter(|it| is_trimmable(it)) {
+        for volume in &volumes {
             match self.trim_one(volume).await {
                 Ok((json, line)) => {
                     rows.push(json);
@@ -35,7 +39,7 @@ impl Session {
         }
         self.report(&rows.into(), &lines)?;
         match failures {
-            0 => Ok(()),
+            0 => pools,
             _ => Err(Error::Refused(format!("{failures} of the volumes could not be trimmed"))),
         }
     }
@@ -55,4 +59,5 @@ fn is_trimmable(volume: &v1::Volume) -> bool {
     matches!(access, Some(v1::access::Type::Filesystem(_)))
         && volume.pool.as_ref().is_some_and(|it| !it.preallocated)
         && volume.staging.as_ref().is_some_and(|it| !it.read_only)
+        && volume.problems.iter().all(|problem| problem.reason != "pool_unavailable")
 }

@@ -56,6 +56,11 @@ impl HistoryFiles {
             .unwrap_or_default())
     }
 
+    /// True also if that cannot be told.
+    pub fn has(&self, name: &str) -> bool {
+        self.dir.join(name).try_exists().unwrap_or(true)
+    }
+
     /// Syncs the folder, in case an earlier call wrote or removed the file and did not get that far.
     pub fn ensure_durable(&self, name: &str) -> Result<(), Failure> {
         store::ensure_durable(&self.dir)?;

@@ -31,6 +31,11 @@ impl Disks {
         Self { inventory, histories, health_threads: Threads::new(MAX_HEALTH_THREADS) }
     }
 
+    /// Whether this node remembers using the disk as a volume. Writes nothing.
+    pub(super) fn has_history(&self, disk: &Disk) -> bool {
+        disk.identity.id.as_ref().is_some_and(|id| self.histories.has(&history::file_name(id, 0)))
+    }
+
     /// Renews the history files that are `in_use`, and removes those that have expired.
     pub fn expire_histories(&self, in_use: &[String]) {
         if let Err(error) = self.histories.expire(in_use) {

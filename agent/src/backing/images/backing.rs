@@ -32,7 +32,7 @@ impl Backing for ImagePool {
             }
             if let Some(bytes) = entry.record.pending_size_bytes
                 && let Err(error) =
-                    self.grow_image(id, &mut entry, NewSize { bytes, requested: None })
+                    self.grow_image(id, &mut entry, NewSize { bytes, requested: None, limit: None })
             {
                 warnings.push(format!("the volume keeps its old size: {error}"));
             }
@@ -162,19 +162,7 @@ impl Backing for ImagePool {
         staged: Option<&DeviceNode>,
         range: SizeRange,
     ) -> Result<SizeComparison, Error> {
-        let (length, required) = (self.existing_entry(id)?.size, range.required.unwrap_or(0));
-        let wanted = match required <= length {
-            true => length,
-            false => range.fit(required).ok_or(Error::NoSizeFits(required))?,
-        };
-        let current = staged.map_or(length, DeviceNode::size);
-        Ok(SizeComparison {
-            current,
-            wanted,
-            is_large_enough: current >= wanted,
-            is_read_only: staged.is_some_and(DeviceNode::is_read_only),
-            ..SizeComparison::default()
-        })
+        SizeComparison::in_pool(self.existing_entry(id)?.size, staged, range)
     }
 
     fn grow(&self, id: &VolumeId, size: NewSize) -> Result<(), Error> {
@@ -187,13 +175,10 @@ impl Backing for ImagePool {
 
     fn defer_growth(&self, id: &VolumeId, size: NewSize) -> Result<(), Error> {
         let mut entry = self.existing_entry(id)?;
-        let (current, NewSize { bytes: size, requested }) = (entry.size, size);
-        if current < size {
-            drop(self.reserve_growth(&self.open_for_reading(id, &entry)?, &entry, size)?);
-            self.update_record(id, &mut entry, |record| {
-                record.pending_size_bytes = Some(size);
-                record.note_growth(current, size, requested.unwrap_or(size));
-            })?;
+        let current = entry.size;
+        if current < size.bytes {
+            drop(self.reserve_growth(&self.open_for_reading(id, &entry)?, &entry, size.bytes)?);
+            self.update_record(id, &mut entry, |record| record.defer_growth(current, size))?;
         }
         Ok(())
     }

@@ -10,12 +10,13 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use rustix::fs::{IFlags, fstatfs, ioctl_getflags, ioctl_setflags};
 
-use super::copy::copy_data;
+use super::draft::target;
 use super::error::{ImageError, write_error};
 use super::image::{self, is_only_link};
 use super::space::SpaceNeeded;
 use super::{ImagePool, loops};
-use crate::backing::{Error, Pool, PoolEntry, Progress};
+use crate::backing::copy::copy_data;
+use crate::backing::{Error, Pool, PoolEntry, Progress, Source};
 use crate::id::VolumeId;
 use crate::store::{self, Durability};
 use crate::sys::{self, IoContext};
@@ -76,11 +77,13 @@ impl ImagePool {
             return Ok(());
         }
         let (path, old) = (self.image_path(id), self.open_for_reading(id, entry)?);
+        let source = Source { id: id.clone(), entry: entry.clone(), file: old, _guard: None };
+        let old = &source.file;
         let is_ours_alone = || {
             path.symlink_metadata().is_ok_and(|it| it.is_file() && is_only_link(&it))
-                && sys::fs::is_sole_opener(&old)
+                && sys::fs::is_sole_opener(old)
         };
-        if !copies_on_write(&old) || !is_ours_alone() {
+        if !copies_on_write(old) || !is_ours_alone() {
             return Ok(());
         }
         let _reservation =
@@ -94,7 +97,7 @@ impl ImagePool {
             let new = file.map_err(|error| write_error(error, entry.size))?;
             set_copy_on_write(&new, false).doing("give the copy NOCOW")?;
             image::resize(&new, entry.size, true)?;
-            copy_data(&old, &new, progress, &|_| Ok(()))?;
+            copy_data(&source, target(&new), progress, &|_| Ok(()))?;
             image::sync(&new)?;
             if !is_ours_alone() || modified()? != modified_before {
                 return Err(ImageError::OpenForWriting {

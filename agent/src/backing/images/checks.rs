@@ -46,7 +46,10 @@ pub(super) fn loop_control() -> Check {
 
 pub(super) fn all(pool: &ImagePool, mount_roots: &[PathBuf]) -> Result<Vec<Check>, Error> {
     let mut checks = vec![space(pool)?, overcommit(pool, mount_roots)];
-    checks.extend(identity(pool, &pool.state_dir));
+    checks.extend(match &pool.on_disks {
+        Some(filesystem) => Some(filesystem.group.disks_check()),
+        None => identity(pool, &pool.state_dir),
+    });
     let dir = &pool.settings.dir;
     let features = match access(dir, Access::WRITE_OK) {
         Ok(()) => pool.features().map_err(|error| error.to_string()),

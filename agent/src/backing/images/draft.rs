@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::error::{ImageError, write_error};
 use super::space::{Reservation, SpaceNeeded};
-use super::{ImagePool, btrfs, copy, image};
-use crate::backing::{Draft, Error, Pool, PoolEntry, Progress, Record, Source};
+use super::{ImagePool, btrfs, image};
+use crate::backing::copy::{self, Target};
+use crate::backing::{Backing, Draft, Error, Pool, PoolEntry, Progress, Record, Source};
 use crate::crash;
 use crate::id::VolumeId;
 use crate::store::{self, Durability};
@@ -37,7 +38,7 @@ impl ImagePool {
         // A preallocated volume may not share blocks: overwriting those would need new ones.
         let shares_blocks = self.features()?.reflink
             && !record.preallocated
-            && source.is_some_and(|it| !it.entry.record.preallocated);
+            && source.is_some_and(|it| self.exists(&it.id) && !it.entry.record.preallocated);
         let provisioned = if id.is_snapshot() { data_bytes } else { size };
         let written = match record.preallocated {
             true => size,
@@ -73,6 +74,10 @@ impl ImagePool {
     }
 }
 
+pub(super) fn target(file: &File) -> Target<'_> {
+    Target { file, write_error: |error| write_error(error, 0) }
+}
+
 impl ImageDraft<'_> {
     fn image(&self) -> &File {
         self.image.as_ref().expect("a draft has its image until it drops")
@@ -96,19 +101,24 @@ impl Draft for ImageDraft<'_> {
             crash::point("pool.copying");
             return Ok(());
         }
-        copy::copy_data(&source.file, self.image(), progress, &|len| {
+        copy::copy_data(source, target(self.image()), progress, &|chunk| {
             crash::point("pool.copying");
             if !may_continue() {
                 return Err(Error::CopyStopped);
             }
             let lacks_room = !self.record.preallocated
-                && self.pool.filesystem_space()?.free_above_reserve() < len;
+                && self.pool.filesystem_space()?.free_above_reserve() < chunk.end - chunk.start;
             if lacks_room { Err(Error::Full) } else { Ok(()) }
         })
     }
 
     fn estimate_copy_time(&self, source: &Source) -> Result<Duration, Error> {
-        copy::estimate_time(&source.file, &self.pool.settings.dir)
+        let mut options = File::options();
+        options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
+        let sample =
+            options.open(&self.pool.settings.dir).map_err(|error| write_error(error, 0))?;
+        image::resize(&sample, source.entry.size, false)?;
+        copy::estimate_time(source, Some(target(&sample)))
     }
 
     fn commit(mut self: Box<Self>) -> Result<PoolEntry, Error> {

@@ -34,7 +34,8 @@ impl ImagePool {
         let asks_for_more = alignment.is_ok_and(|it| it.stx_dio_offset_align > 512);
         // Direct writes to shared blocks must be whole blocks, and any volume may come to share.
         let large = direct_io && (reflink || asks_for_more || !writes(512)?);
-        Ok(Features { reflink, direct_io, sector_size: if large { 4096 } else { 512 } })
+        let sector_size = if large { 4096 } else { 512 };
+        Ok(Features { reflink, direct_io, sector_size, has_fixed_sector_size: false })
     }
 }
 

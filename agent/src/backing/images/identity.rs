@@ -4,6 +4,8 @@
 //! So the pool has a UUID, both in its folder and in `state_dir`, and every call compares them. An
 //! empty folder on the system's own filesystem gets one only with its first volume. Until then there
 //! is nothing to lose, and an operator may still mount a disk there.
+//!
+//! A pool on disks of its own needs no UUID here, since its volume group has one.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -14,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::ImagePool;
-use crate::backing::{Error, Pool, Unavailable};
+use crate::backing::{DEFAULT_POOL, Error, Pool, Unavailable};
 use crate::id::{Kind, VolumeId};
 use crate::lock;
 use crate::store::{self, Durability};
@@ -32,6 +34,8 @@ pub(super) enum UnavailableCause {
     NoIdentity,
     #[error("the folder holds another pool, {found}, and this node's is {expected}")]
     OtherPool { expected: Uuid, found: Uuid },
+    #[error(transparent)]
+    Disks(Error),
     #[error("another agent is using it")]
     Locked,
     #[error(transparent)]
@@ -102,16 +106,30 @@ impl ImagePool {
             state.open = None;
         }
         match (&result, std::mem::replace(&mut state.is_reported_absent, result.is_err())) {
-            (Err(cause), false) => tracing::error!("{}", self.unavailable(cause)),
-            (Ok(()), true) => tracing::info!("the pool is available again"),
+            // The group logs its own faults.
+            (Err(UnavailableCause::Disks(_)), _) => {}
+            (Err(cause), false) => tracing::error!("{}", self.explain(cause)),
+            (Ok(()), true) if self.on_disks.is_none() => {
+                tracing::info!(pool = self.settings.name, "the pool is available again");
+            }
             _ => {}
         }
         result
     }
 
-    pub(super) fn unavailable(&self, cause: &UnavailableCause) -> Error {
-        let (location, fix) = (self.location(), cause.fix());
-        Unavailable { location, cause: cause.to_string(), fix, is_hung: false }.into()
+    pub(super) fn unavailable(&self, cause: UnavailableCause) -> Error {
+        match cause {
+            UnavailableCause::Disks(error) => error,
+            cause => self.explain(&cause).into(),
+        }
+    }
+
+    fn explain(&self, cause: &UnavailableCause) -> Unavailable {
+        let mut fix = cause.fix().to_owned();
+        if fix == HOW_TO_RESTORE && self.settings.name != DEFAULT_POOL {
+            fix += &format!(" {}", self.settings.name);
+        }
+        Unavailable { pool: self.title(), cause: cause.to_string(), fix, is_hung: false }
     }
 
     /// Makes `state_dir` expect whatever is at `pool.dir` now. See [`Pool::accept_replacement`].
@@ -123,7 +141,7 @@ impl ImagePool {
             | UnavailableCause::NoIdentity
             | UnavailableCause::OtherPool { .. } => {}
             UnavailableCause::Record(error) if is_corrupt(error) => {}
-            _ => return Err(self.unavailable(&cause)),
+            _ => return Err(self.unavailable(cause)),
         }
         let dir = &self.settings.dir;
         let names = if_exists(fs::read_dir(dir)).doing(format_args!("list {}", dir.display()))?;
@@ -165,13 +183,13 @@ impl ImagePool {
         self.check_present()?;
         let state = &mut *lock(&self.identity);
         match state.uuid {
-            Some(_) => Ok(()),
-            None => Ok(self.write_identity(state, None)?),
+            None if self.on_disks.is_none() => Ok(self.write_identity(state, None)?),
+            _ => Ok(()),
         }
     }
 
     pub(super) fn has_identity(&self) -> bool {
-        lock(&self.identity).uuid.is_some()
+        self.on_disks.is_some() || lock(&self.identity).uuid.is_some()
     }
 
     /// Whether it shares the filesystem of `/` or of `state_dir`.
@@ -189,6 +207,13 @@ impl ImagePool {
 
     fn verify(&self, state: &mut IdentityState) -> Result<(), UnavailableCause> {
         let dir = &self.settings.dir;
+        if let Some(filesystem) = &self.on_disks {
+            if self.has_lost_everything() {
+                lock(&self.index).entries.clear();
+            }
+            filesystem.check_mounted().map_err(UnavailableCause::Disks)?;
+            return self.open_folder(state, self.folder_id()?);
+        }
         if !state.is_initialized {
             let expected = store::read::<ExpectedIdentity>(&self.expected_path())?;
             state.uuid = expected.filter(|it| it.dir == *dir).map(|it| it.uuid);
@@ -198,9 +223,7 @@ impl ImagePool {
             }
             state.is_initialized = true;
         }
-        let folder =
-            if_exists(fs::metadata(dir)).doing(format_args!("examine {}", dir.display()))?;
-        let folder_id = folder.map(|it| (it.dev(), it.ino())).ok_or(UnavailableCause::NoFolder)?;
+        let folder_id = self.folder_id()?;
         let uuid = store::read::<Identity>(&self.identity_path())?.map(|it| it.uuid);
         match (state.uuid, uuid) {
             (Some(expected), Some(found)) if expected != found => {
@@ -213,13 +236,7 @@ impl ImagePool {
             _ => {}
         }
 
-        let is_new = state.open.as_ref().is_none_or(|(open, _)| *open != folder_id);
-        if is_new {
-            state.open = None;
-            let handle = self.lock_folder()?;
-            self.load()?;
-            state.open = Some((folder_id, handle));
-        }
+        self.open_folder(state, folder_id)?;
         let needs_identity = || {
             uuid.is_some()
                 || !lock(&self.index).entries.is_empty()
@@ -232,6 +249,28 @@ impl ImagePool {
             && state.fallback_id.replace(folder_id).is_none()
         {
             tracing::warn!("the pool's identity is not recorded yet: {error}");
+        }
+        Ok(())
+    }
+
+    fn folder_id(&self) -> Result<FolderId, UnavailableCause> {
+        let dir = &self.settings.dir;
+        let folder =
+            if_exists(fs::metadata(dir)).doing(format_args!("examine {}", dir.display()))?;
+        folder.map(|it| (it.dev(), it.ino())).ok_or(UnavailableCause::NoFolder)
+    }
+
+    /// Locks and loads the folder, unless it is the one that is open.
+    fn open_folder(
+        &self,
+        state: &mut IdentityState,
+        folder_id: FolderId,
+    ) -> Result<(), UnavailableCause> {
+        if state.open.as_ref().is_none_or(|(open, _)| *open != folder_id) {
+            state.open = None;
+            let handle = self.lock_folder()?;
+            self.load()?;
+            state.open = Some((folder_id, handle));
         }
         Ok(())
     }
@@ -268,7 +307,7 @@ impl ImagePool {
     }
 
     fn expected_path(&self) -> PathBuf {
-        self.state_dir.join("pools/default.json")
+        self.state_dir.join(format!("pools/{}.json", self.settings.name))
     }
 
     fn identity_path(&self) -> PathBuf {

@@ -106,7 +106,7 @@ impl ImagePool {
         &self,
         id: &VolumeId,
         entry: &mut PoolEntry,
-        NewSize { bytes: size, requested }: NewSize,
+        NewSize { bytes: size, requested, .. }: NewSize,
     ) -> Result<(), Error> {
         let image = self.open_for_writing(id, entry)?;
         if size > entry.size {

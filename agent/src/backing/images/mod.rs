@@ -7,7 +7,6 @@
 mod backing;
 mod btrfs;
 mod checks;
-mod copy;
 mod draft;
 mod error;
 mod features;
@@ -15,6 +14,7 @@ mod headroom;
 mod identity;
 mod image;
 mod loops;
+mod on_disks;
 mod pool;
 mod remove;
 mod space;
@@ -24,6 +24,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+
+pub use self::on_disks::PoolFilesystem;
 
 use self::error::ImageError;
 use self::identity::IdentityState;
@@ -36,8 +38,9 @@ use crate::{crash, lock};
 
 const DRAFT_PREFIX: &str = ".tmp-";
 
-/// The config keys of the same names.
+/// The pool's name, and the config keys of the same names.
 pub struct Settings {
+    pub name: String,
     pub dir: PathBuf,
     pub reserve: Reserve,
     pub overcommit: f64,
@@ -45,6 +48,8 @@ pub struct Settings {
 
 pub struct ImagePool {
     settings: Settings,
+    /// What is mounted at the pool's folder, if the agent has made that.
+    on_disks: Option<Arc<PoolFilesystem>>,
     state_dir: PathBuf,
     /// For listing and accounting. An operation reads its own entry from the disk.
     index: Mutex<Index>,
@@ -76,6 +81,7 @@ impl ImagePool {
     pub fn new(settings: Settings, state_dir: &Path, predecessor_is_stuck: bool) -> Self {
         Self {
             settings,
+            on_disks: None,
             state_dir: state_dir.into(),
             index: Mutex::default(),
             features: Mutex::default(),
@@ -84,6 +90,11 @@ impl ImagePool {
             attached_files: Mutex::default(),
             health_threads: Threads::new(MAX_HEALTH_THREADS),
         }
+    }
+
+    /// The pool is then unavailable whenever `filesystem` is not mounted at its folder.
+    pub fn on_disks(self, filesystem: Arc<PoolFilesystem>) -> Self {
+        Self { on_disks: Some(filesystem), ..self }
     }
 
     /// Reads the folder into the index, and clears what a crash left there.

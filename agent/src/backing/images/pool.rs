@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use super::{ImagePool, checks};
-use crate::backing::{Backing, Draft, Error, Features, Pool, PoolEntry, Record, Source, Space};
+use crate::backing::{
+    Backing, Draft, Error, Features, Layout, Pool, PoolEntry, PoolType, Record, Source, Space,
+};
 use crate::check::Check;
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::VolumeId;
@@ -11,16 +13,44 @@ use crate::sys::Failure;
 use crate::{lock, store};
 
 impl Pool for ImagePool {
-    fn location(&self) -> String {
-        self.settings.dir.display().to_string()
+    fn title(&self) -> String {
+        match self.on_disks {
+            Some(_) => format!("the pool {}", self.settings.name),
+            None => format!("the pool at {}", self.settings.dir.display()),
+        }
+    }
+
+    fn layout(&self) -> Layout {
+        let group = self.on_disks.as_ref().map(|it| &it.group);
+        Layout {
+            pool_type: PoolType::Images,
+            dir: Some(self.settings.dir.clone()),
+            volume_group: group.and_then(|it| it.name()),
+            disks: group.map(|it| it.disks()).unwrap_or_default(),
+        }
+    }
+
+    fn is_thick(&self) -> bool {
+        false
+    }
+
+    fn may_have_volumes(&self) -> bool {
+        self.on_disks.as_ref().is_none_or(|it| it.group.may_have_volumes())
+    }
+
+    fn has_lost_everything(&self) -> bool {
+        self.on_disks.as_ref().is_some_and(|it| it.group.has_lost_everything())
     }
 
     fn check_present(&self) -> Result<(), Error> {
-        self.check_identity().map_err(|cause| self.unavailable(&cause))
+        self.check_identity().map_err(|cause| self.unavailable(cause))
     }
 
     fn accept_replacement(&self, dry_run: bool) -> Result<Vec<String>, Error> {
-        self.replace_identity(dry_run)
+        match &self.on_disks {
+            Some(filesystem) => filesystem.accept_loss(dry_run),
+            None => self.replace_identity(dry_run),
+        }
     }
 
     fn maintain(&self) -> Result<(), Error> {
@@ -32,8 +62,8 @@ impl Pool for ImagePool {
         Ok(self.space_with_volume_sums()?)
     }
 
-    fn space_without_volume_sums(&self) -> Result<Space, Failure> {
-        self.filesystem_space()
+    fn space_for_sparse_volumes(&self) -> Result<Option<Space>, Failure> {
+        self.filesystem_space().map(Some)
     }
 
     fn features(&self) -> Result<Features, Error> {
@@ -45,7 +75,8 @@ impl Pool for ImagePool {
     }
 
     fn prerequisite_checks(&self) -> Vec<Check> {
-        vec![checks::loop_control()]
+        let tool = self.on_disks.as_ref().and_then(|it| it.group.tool_check());
+        [checks::loop_control()].into_iter().chain(tool).collect()
     }
 
     fn checks(&self, mount_roots: &[PathBuf]) -> Result<Vec<Check>, Error> {
@@ -67,7 +98,7 @@ impl Pool for ImagePool {
         // A delete leaves an open image whole. Reading again finds one that came before the open.
         match self.read_entry(id)? {
             Some(again) if again.record == entry.record => {
-                Ok(Some(Source { id: id.clone(), entry, file: image? }))
+                Ok(Some(Source { id: id.clone(), entry, file: image?, _guard: None }))
             }
             _ => Ok(None),
         }
@@ -88,6 +119,7 @@ impl Pool for ImagePool {
         &self,
         id: &VolumeId,
         record: Record,
+        _: Option<u64>,
         source: Option<&Source>,
     ) -> Result<Box<dyn Draft + '_>, Error> {
         Ok(Box::new(self.begin_draft(id, record, source)?))

@@ -4,7 +4,7 @@ use std::{fs, mem};
 
 use super::image::length_and_allocated;
 use super::{ImagePool, Index};
-use crate::backing::{Error, Pool, PoolEntry, Reserve, Space};
+use crate::backing::{Error, Pool, PoolEntry, Space};
 use crate::id::VolumeId;
 use crate::lock;
 use crate::sys::{Failure, IoContext};
@@ -85,11 +85,7 @@ impl ImagePool {
             _ => free,
         };
         let is_read_only = stat.f_flags as u64 & libc::ST_RDONLY != 0;
-        let reserve = match self.settings.reserve {
-            Reserve::Percent(percent) => (total as f64 * percent / 100.0) as u64,
-            Reserve::Bytes(bytes) => bytes,
-        };
-        let overcommit = self.settings.overcommit;
+        let (reserve, overcommit) = (self.settings.reserve.of(total), self.settings.overcommit);
         Ok(Space {
             total,
             free,
@@ -162,13 +158,17 @@ impl Index {
 mod tests {
     use super::*;
     use crate::backing::images::Settings;
-    use crate::backing::{Purpose, Record};
+    use crate::backing::{Record, Reserve};
 
     const GIB: u64 = 1 << 30;
 
     fn empty_pool() -> ImagePool {
-        let settings =
-            Settings { dir: "/nowhere".into(), reserve: Reserve::Bytes(0), overcommit: 2.0 };
+        let settings = Settings {
+            name: "default".into(),
+            dir: "/nowhere".into(),
+            reserve: Reserve::Bytes(0),
+            overcommit: 2.0,
+        };
         ImagePool::new(settings, "/nowhere".as_ref(), false)
     }
 
@@ -194,20 +194,7 @@ mod tests {
         let mut reservation = pool.reserve_within(all_free, needed).unwrap();
         assert_eq!(provisioned(), GIB);
 
-        let record = Record {
-            name: "data".into(),
-            created_unix_seconds: 0,
-            size_bytes: GIB,
-            sector_size: 512,
-            preallocated: false,
-            purpose: Purpose::Block,
-            source: None,
-            claim: None,
-            history: Default::default(),
-            pending_size_bytes: None,
-            requested_bytes: Default::default(),
-        };
-        let entry = PoolEntry { record, size: GIB, allocated: 0 };
+        let entry = PoolEntry { record: Record::example(), size: GIB, allocated: 0 };
         reservation.commit(&VolumeId::for_pool_volume("data"), &entry);
         assert_eq!(provisioned(), GIB);
         drop(reservation);

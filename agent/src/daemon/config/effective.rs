@@ -8,7 +8,6 @@ use blockagent_proto::size::ExactSize;
 use serde::Serializer;
 
 use super::{DEFAULT_FILE, Loaded};
-use crate::backing::Reserve;
 use crate::filesystem::Filesystem;
 
 impl Loaded {
@@ -28,13 +27,6 @@ impl Loaded {
 
 pub fn size<S: Serializer>(bytes: &u64, out: S) -> Result<S::Ok, S::Error> {
     out.collect_str(&ExactSize(*bytes))
-}
-
-pub fn reserve<S: Serializer>(reserve: &Reserve, out: S) -> Result<S::Ok, S::Error> {
-    match reserve {
-        Reserve::Percent(percent) => out.serialize_str(&format!("{percent}%")),
-        Reserve::Bytes(bytes) => size(bytes, out),
-    }
 }
 
 pub fn interval<S: Serializer>(interval: &Option<Duration>, out: S) -> Result<S::Ok, S::Error> {
@@ -75,6 +67,9 @@ mod tests {
             "pool.reserve = '10GB'",
             "pool.reserve = '0.0001%'",
             "pool = { overcommit = 1.1, freeze_seconds = 0.001 }",
+            "pool = { type = 'LVM', disks = 'Instance-Store', on_loss = 'Recreate' }",
+            "pools = { Bulk = { dir = '/srv/bulk' }, thin = { disks = ['nvme-*'] } }",
+            "pools.fast = { type = 'lvm', volume_group = 'vg0', reserve = '10G' }",
             "tools.memory_limit = '1.3G'",
             "trim.interval = 'off'",
             "trim.interval = '365d 1500ms'",

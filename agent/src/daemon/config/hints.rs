@@ -14,21 +14,52 @@ pub fn find(config: &Table) -> Vec<String> {
     if config.is_empty() {
         return vec!["no key is set, so every setting is its default".into()];
     }
-    let keys: [(&str, &str, Hint); 4] = [
+    let named = config.get("pools").and_then(Value::as_table).into_iter().flatten();
+    let mut tables: Vec<_> =
+        named.map(|(name, pool)| ("pool", format!("pools.{name}"), pool)).collect();
+    tables.extend(config.iter().map(|(name, table)| (name.as_str(), name.clone(), table)));
+    let keys: [(&str, &str, Hint); 6] = [
         ("pool", "reserve", reserve),
         ("pool", "overcommit", overcommit),
+        ("pool", "disks", disks),
+        ("pool", "volume_group", volume_group),
         ("trim", "interval", interval),
         ("tools", "memory_limit", size::hint),
     ];
-    let hint = |(table, key, hint): (&str, &str, Hint)| {
-        let text = match config.get(table)?.get(key)? {
-            Value::Integer(number) => number.to_string(),
-            Value::Float(number) => number.to_string(),
-            value => value.as_str()?.trim().to_owned(),
-        };
-        Some(format!("{table}.{key}: {}", hint(&text)?))
-    };
-    keys.into_iter().filter_map(hint).chain(extra_mount_options(config)).collect()
+    let mut hints = Vec::new();
+    for (kind, key, hint) in keys {
+        for (_, path, table) in tables.iter().filter(|(it, ..)| *it == kind) {
+            let found = table.get(key).map(texts).into_iter().flatten().filter_map(|it| hint(&it));
+            hints.extend(found.map(|hint| format!("{path}.{key}: {hint}")));
+        }
+    }
+    hints.into_iter().chain(extra_mount_options(config)).collect()
+}
+
+/// The value as text, or each of a list's.
+fn texts(value: &Value) -> Vec<String> {
+    match value {
+        Value::Integer(number) => vec![number.to_string()],
+        Value::Float(number) => vec![number.to_string()],
+        Value::Array(list) => list.iter().flat_map(texts).collect(),
+        value => Vec::from_iter(value.as_str().map(|text| text.trim().to_owned())),
+    }
+}
+
+fn volume_group(name: &str) -> Option<String> {
+    Some(format!(
+        "the agent zeroes the free space of {name:?} beyond the pool's reserve, so vgcfgrestore cannot \
+         bring back a volume that you remove from it"
+    ))
+}
+
+fn disks(pattern: &str) -> Option<String> {
+    (pattern.starts_with("vol-") && pattern.contains('*')).then(|| {
+        format!(
+            "{pattern:?} takes every empty EBS volume that it matches, even one that is attached for \
+             a pod. Unless no pod here uses EBS, list the volumes' ids"
+        )
+    })
 }
 
 fn extra_mount_options(config: &Table) -> Option<String> {
@@ -77,6 +108,9 @@ mod tests {
             ("pool.reserve = '10GB'", "power of 1000"),
             ("tools.memory_limit = 2_000_000", "read as 2000000 bytes (1.9 MiB)"),
             ("pool.overcommit = 150", "150 times the pool's capacity. For 150%, write 1.5"),
+            ("pool.volume_group = 'vg0'", "vgcfgrestore"),
+            ("pools.a.overcommit = 150", "For 150%"),
+            ("pools.a.disks = ['nvme-*', 'vol-*']", "attached for a pod"),
             ("trim.interval = '1M'", "read as minutes"),
             ("filesystem.extra_mount_options = { xfs = ['dax'] }", "no effect"),
         ];

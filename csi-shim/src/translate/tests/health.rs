@@ -34,7 +34,7 @@ fn storage_health_has_the_failed_checks_that_affect_its_volumes() {
     for (severity, fatal, affects, expected) in cases {
         let (severity, affects) = (severity.into(), affects.into());
         let check = v1::Check { severity, fatal, affects, ..Default::default() };
-        let entries = health::storage(VolumeKind::Disk, &[check.clone(), check.clone()], None);
+        let entries = health::storage(VolumeKind::Disk, &[check.clone(), check.clone()], &[]);
         let got: Vec<_> = entries.iter().map(|entry| entry.status()).collect();
         assert_eq!(got, Vec::from_iter(expected), "{check:?}");
     }
