@@ -9,6 +9,7 @@ mod footprint;
 mod growth;
 mod io;
 mod life_cycle;
+mod pools;
 mod report;
 mod samples;
 mod staging;
@@ -57,6 +58,8 @@ enum Bench {
     Io,
     Footprint,
     Growth,
+    /// Runs in QEMU, and only if it is named
+    Pools,
 }
 
 /// How much work to do.
@@ -91,6 +94,8 @@ fn main() {
     for bench in Bench::value_variants() {
         let run = match bench {
             _ if !flags.only.is_empty() && !flags.only.contains(bench) => continue,
+            Bench::Pools if flags.only.is_empty() => continue,
+            Bench::Pools => pools::run,
             Bench::LifeCycle => life_cycle::run,
             Bench::FirstStage => staging::first_stage,
             Bench::AllAtOnce => staging::all_at_once,

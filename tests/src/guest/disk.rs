@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Guest;
 
@@ -14,6 +14,8 @@ pub struct PciDisk {
     driver: &'static str,
     /// The disk's backing file, outside the guest.
     pub file: PathBuf,
+    /// QEMU's properties of the device, such as `logical_block_size`.
+    pub properties: Value,
 }
 
 impl Guest {
@@ -31,12 +33,14 @@ impl Guest {
         let serial = format!("disk{}", self.next_number());
         let file = self.dir.path().join(format!("{serial}.img"));
         File::create(&file).and_then(|file| file.set_len(size)).expect("making the disk's file");
-        PciDisk { id: format!("{kind}-{serial}"), serial, driver, file }
+        PciDisk { id: format!("{kind}-{serial}"), serial, driver, file, properties: json!({}) }
     }
 
     /// Returns before the guest has noticed.
     pub fn plug(&self, disk: &PciDisk) {
-        self.qemu().plug(disk.driver, &disk.serial, &disk.file).expect("plugging the disk");
+        let mut device = disk.properties.clone();
+        device["driver"] = disk.driver.into();
+        self.qemu().plug(device, &disk.serial, &disk.file).expect("plugging the disk");
     }
 
     /// Returns once the guest has released the disk, which it does even if it is mounted.

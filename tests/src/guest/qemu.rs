@@ -77,14 +77,18 @@ impl Qemu {
         bail!("QEMU has ended")
     }
 
-    pub fn plug(&mut self, driver: &str, name: &str, file: &Path) -> Result<()> {
+    pub fn plug(&mut self, mut device: Value, name: &str, file: &Path) -> Result<()> {
         let port = self.ports.iter().position(Option::is_none).context("every port is taken")?;
         let cache = json!({"no-flush": true});
-        let node = json!({"driver": "file", "node-name": name, "filename": file, "cache": cache});
+        // Zeroing a disk then takes none of this machine's space.
+        let node = json!({
+            "driver": "file", "node-name": name, "filename": file, "cache": cache, "discard": "unmap"
+        });
         self.call("blockdev-add", node)?;
-        let bus = format!("port{port}");
-        let device =
-            json!({"driver": driver, "id": name, "serial": name, "drive": name, "bus": bus});
+        for key in ["id", "serial", "drive"] {
+            device[key] = name.into();
+        }
+        device["bus"] = format!("port{port}").into();
         self.call("device_add", device)?;
         self.ports[port] = Some(name.into());
         Ok(())

@@ -135,6 +135,34 @@ impl Guest {
         });
     }
 
+    /// Makes requests from byte `offset` on wait until [`Self::release_held_requests`].
+    pub fn hold_requests_from(&self, target: &Target, offset: u64) {
+        let (name, table, start) = (&target.name, target.table(Fault::None), offset / 512);
+        self.run(format!(
+            "{table}; dmsetup create held --table \"$table\"
+             printf '0 {start} linear %s 0\\n{start} %s linear /dev/mapper/held {start}\\n' \
+                 $loop $((sectors - {start})) | dmsetup load {name}
+             dmsetup resume --nolockfs {name}; udevadm settle; dmsetup suspend --nolockfs held"
+        ));
+    }
+
+    /// Makes every request that includes the sector at this byte fail.
+    pub fn fail_sector(&self, target: &Target, offset: u64) {
+        let (name, table, bad) = (&target.name, target.table(Fault::None), offset / 512);
+        self.run(format!(
+            "{table}; next=$(({bad} + 1))
+             printf '%s\\n' \"0 {bad} linear $loop 0\" '{bad} 1 error' \
+                 \"$next $((sectors - next)) linear $loop $next\" | dmsetup load {name}
+             dmsetup resume --nolockfs --noudevsync {name}"
+        ));
+    }
+
+    pub fn release_held_requests(&self, target: &Target) {
+        self.run("dmsetup resume --noudevsync held");
+        self.set_fault(target, Fault::None);
+        self.run("dmsetup remove --retry held");
+    }
+
     /// The kernel sees the new size only once something rescans the controller.
     pub fn grow_silently(&self, target: &Target, size: u64) {
         self.run(format!("truncate -s {size} {}", target.file()));

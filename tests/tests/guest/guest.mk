@@ -7,8 +7,20 @@ TEST_TIERS += test-guest
 GUEST_TESTS = cargo test $(CARGO_FLAGS) --test guest \
     --config 'target."cfg(unix)".runner="$(strip $(AS_ROOT))"' -- --test-threads 1
 
+# CI has no time for these. The rest of pools:: runs with the other guest tests.
+MORE_POOL_TESTS = pools::intake:: pools::latency:: pools::logical_volumes:: pools::loss::
+
 test-guest: test-build
-	$(GUEST_TESTS) --skip upgrade:: $(ONLY)
+	$(GUEST_TESTS) $(if $(ONLY),,$(addprefix --skip ,$(MORE_POOL_TESTS))) \
+	    --skip upgrade:: --skip pool_walks:: $(ONLY)
+
+.PHONY: test-pools test-pool-walks
+test-pools: test-build
+	$(GUEST_TESTS) $(or $(ONLY),pools::)
+
+# Each step of each LVM operation, cut short in each way.
+test-pool-walks: test-build
+	$(GUEST_TESTS) $(or $(ONLY),pool_walks::)
 
 # These need git's history, and most boot a guest of their own.
 .PHONY: test-upgrade
@@ -18,3 +30,8 @@ test-upgrade: test-build $(TARGET_DIR)/released
 # What the upgrade tests start from. It reuses the dependencies that test-build has compiled.
 $(TARGET_DIR)/released: tests/tests/guest/released.sh | test-build
 	$< "$(TARGET_DIR)"
+
+# The agent is not in the path of a volume's I/O, so this needs no release build.
+.PHONY: bench-pools
+bench-pools: test-build
+	$(AS_ROOT) $(TARGET_DIR)/debug/blockagent-bench --only pools $(BENCH)

@@ -12,6 +12,8 @@ mod latency;
 mod loops;
 mod manual;
 mod packages;
+mod pool_walks;
+mod pools;
 mod power_loss;
 mod quotas;
 mod scopes;

@@ -215,7 +215,7 @@ fn a_replaced_disk_is_taken_for_the_pool_only_once_root_accepts_it() {
     mount_pool(&node, &new.device);
     node.start_agent();
 
-    let request = api::AcceptPoolRequest { dry_run: false };
+    let request = api::AcceptPoolRequest::default();
     as_uid(SHIM_UID, || node.api.agent(request, AgentClient::accept_pool))
         .refused(Code::PermissionDenied, &["root"]);
     assert_mentions(

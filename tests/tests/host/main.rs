@@ -28,6 +28,7 @@ mod limits;
 mod model;
 mod monitoring;
 mod mount_options;
+mod named_pools;
 mod names;
 mod other_drivers;
 mod outside_changes;

@@ -8,7 +8,7 @@ use blockagent_tests::*;
 use crate::snapshots::{node_with_pool, restored, volume_with_data};
 
 pub fn pool_status(node: &Node) -> api::GetPoolStatusResponse {
-    node.api.agent(api::GetPoolStatusRequest {}, AgentClient::get_pool_status).unwrap()
+    node.api.agent(api::GetPoolStatusRequest::default(), AgentClient::get_pool_status).unwrap()
 }
 
 for_each_pool!(the_capacity_is_exactly_what_the_overcommit_limit_lets_be_created);

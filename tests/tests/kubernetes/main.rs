@@ -14,6 +14,7 @@ mod claims;
 mod expansion;
 mod lab;
 mod manifests;
+mod pools;
 mod registration;
 mod restarts;
 mod teardown;

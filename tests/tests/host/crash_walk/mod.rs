@@ -33,7 +33,8 @@ fn a_kill_at_any_point_of_any_operation_is_put_right_by_a_repeat_or_a_teardown()
         let walkers: Vec<_> = (0..WALKERS).map(|_| scope.spawn(walk)).collect();
         walkers.into_iter().flat_map(|walker| walker.join().unwrap()).collect()
     });
-    let (reached, named) = (kills.iter().cloned().collect::<BTreeSet<_>>(), points_in_the_source());
+    let (reached, mut named) = (BTreeSet::from_iter(kills.iter().cloned()), crash_points::all());
+    named.retain(|point| !crash_points::needs_the_guest(point));
     println!("{} kills at {} points", kills.len(), reached.len());
     let odd: Vec<_> = named.symmetric_difference(&reached).collect();
     assert!(
@@ -49,7 +50,12 @@ fn a_release_build_refuses_the_crash_points() {
         // The build's own compiler, since root may have none.
         let mut rustc = process::command(Path::new(env!("CARGO")).with_file_name("rustc"));
         rustc.args(["--edition=2024", "--crate-type=lib", "--emit=metadata", "-O", "--out-dir"]);
-        Output::of(rustc.arg(scratch.path()).args(arguments).arg(agent_source().join("crash.rs")))
+        Output::of(
+            rustc
+                .arg(scratch.path())
+                .args(arguments)
+                .arg(crash_points::agent_source().join("crash.rs")),
+        )
     };
     compile(&[]).success();
     compile(&["--cfg", r#"feature="crash-points""#]).failure(&["must not contain crash points"]);
@@ -168,19 +174,4 @@ impl Drop for Walk {
             eprintln!("the walk failed at {}, in {:?}", self.case, self.scenario);
         }
     }
-}
-
-fn agent_source() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../agent/src")
-}
-
-fn points_in_the_source() -> BTreeSet<String> {
-    let mut points = BTreeSet::new();
-    for file in data::tree(&agent_source()).iter().filter(|path| path.is_file()) {
-        for call in fs::read_to_string(file).unwrap().split("crash::point(").skip(1) {
-            let name = call.strip_prefix('"').and_then(|rest| rest.split('"').next());
-            points.insert(name.expect("a point's name is spelt out in its call").to_owned());
-        }
-    }
-    points
 }

@@ -1,5 +1,6 @@
 //! Claims, for which the test does what the sidecars and AWS's controller would.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use blockagent_tests::guest::Target;
@@ -50,7 +51,8 @@ impl Cluster {
         let (id, key, value) = match &ebs {
             Some(ebs) => (ebs.id.clone(), "topology.ebs.csi.aws.com/zone".into(), ZONE.into()),
             None => {
-                let request = Csi::create_request(from, &name, size, access);
+                let mut request = Csi::create_request(from, &name, size, access);
+                request.parameters = self.parameters_for(&name, &spec["storageClassName"]);
                 let mut made = self.local_csi().create_with(request).unwrap();
                 let (key, value) = made.accessible_topology[0].segments.drain().next().unwrap();
                 (made.volume_id, key, value)
@@ -187,10 +189,24 @@ impl<'a> Claim<'a> {
 }
 
 impl Cluster {
-    /// The node's mount table, and the file behind each of its loop devices.
+    /// Its class's parameters and the claim's name, as the provisioner passes them.
+    fn parameters_for(&self, claim: &str, class: &Value) -> HashMap<String, String> {
+        let class = self.kubectl.get(&format!("storageclass {}", class.as_str().unwrap()));
+        let mut parameters: HashMap<String, String> =
+            serde_json::from_value(class["parameters"].clone()).unwrap();
+        parameters.retain(|key, _| !key.starts_with("csi.storage.k8s.io/"));
+        let names = [("namespace", "default"), ("name", claim)];
+        parameters
+            .extend(names.map(|(key, it)| (format!("csi.storage.k8s.io/pvc/{key}"), it.into())));
+        parameters
+    }
+
+    /// The node's mount table, the file behind each of its loop devices, and its active logical volumes.
     pub fn mounts_and_loops(&self) -> String {
-        self.guest
-            .run("cat /proc/1/mountinfo /sys/block/loop*/loop/backing_file 2>/dev/null || true")
+        self.guest.run(
+            "cat /proc/1/mountinfo /sys/block/loop*/loop/backing_file 2>/dev/null || true
+             grep -hs -e -pool-- /sys/block/dm-*/dm/name | sed s/--/-/g",
+        )
     }
 }
 

@@ -1,0 +1,166 @@
+//! Cuts each step short in each way, and checks that its retry finishes it.
+
+use std::collections::BTreeSet;
+
+use blockagent_tests::guest::{self, PoolLab};
+use blockagent_tests::*;
+
+use super::steps::Step::{self, *};
+use super::steps::Subject;
+use crate::pools::{POOL, discard, pool_on_two_disks};
+
+const STEPS: [Step; 10] = [
+    MakeLvmPool,
+    MakeImagePool,
+    AddDiskToImagePool,
+    Create,
+    Format,
+    Grow,
+    Snapshot,
+    Restore,
+    Wipe,
+    Delete,
+];
+const UNIT: &str = "Restart=no
+Environment=BLOCKAGENT_CRASH_LOG=/run/crash.log BLOCKAGENT_CRASH_AT=/run/crash.at";
+const DEAD: &str = "systemctl is-failed blockagent";
+
+/// Takes the step undisturbed. Returns each point that it passes, and which pass of it that is.
+fn list_points(subject: &Subject) -> Vec<(String, usize)> {
+    subject.prepare();
+    subject.lab.run(": >/run/crash.log");
+    subject.take().unwrap();
+    subject.settle();
+    let log = subject.lab.run("grep ^lvm /run/crash.log");
+    subject.check_and_clear();
+    let passed: Vec<_> = log.lines().collect();
+    let nth = |at: usize| passed[..=at].iter().filter(|point| **point == passed[at]).count();
+    // Of a loop's passes, the second stands for the rest.
+    let points = (0..passed.len()).map(|at| (passed[at].to_owned(), nth(at)));
+    points.filter(|(point, nth)| point != "lvm.copying" || *nth == 2).collect()
+}
+
+fn die_at(subject: &Subject, point: &str, nth: usize) {
+    println!("{:?}, at pass {nth} of {point}", subject.step);
+    subject.prepare();
+    subject.lab.run(format!(": >/run/crash.log; printf '{point} {nth}' >/run/crash.at"));
+    drop(subject.take());
+    subject.lab.wait_until(DEAD);
+}
+
+fn recover(subject: &Subject) {
+    if !subject.makes_pool() {
+        subject.lab.wait_for_status(POOL, |status| status.unavailable.is_empty());
+        subject.check_nothing_half_made_is_listed();
+    }
+    retry(|| subject.take()).unwrap();
+    subject.check_and_clear();
+}
+
+#[test]
+fn a_kill_at_any_point_of_any_lvm_operation_is_put_right_by_its_retry() {
+    let (guest, mut reached) = (guest::shared(), BTreeSet::new());
+    for step in STEPS {
+        let lab = PoolLab::new(&guest);
+        lab.override_unit(UNIT);
+        let subject = Subject::new(&lab, step);
+        for (point, nth) in list_points(&subject) {
+            die_at(&subject, &point, nth);
+            lab.run("rm /run/crash.at; systemctl start blockagent");
+            recover(&subject);
+            reached.insert(point);
+        }
+    }
+    let named = crash_points::all().into_iter().filter(|it| crash_points::needs_the_guest(it));
+    assert_eq!(reached, named.collect());
+}
+
+cases!(a_power_cut_after_any_change_to_the_disks_is_put_right_by_the_retry:
+    lvm_pool = MakeLvmPool, image_pool = MakeImagePool, new_disk = AddDiskToImagePool, create = Create,
+    format = Format, grow = Grow, snapshot = Snapshot, restore = Restore, wipe = Wipe, delete = Delete);
+fn a_power_cut_after_any_change_to_the_disks_is_put_right_by_the_retry(step: Step) {
+    let guest = guest::shared();
+    let lab = PoolLab::new(&guest);
+    lab.override_unit(UNIT);
+    let subject = Subject::new(&lab, step);
+    let changes_the_disks = |(point, _): &(String, usize)| {
+        ["lvm.changed", "lvm.copying", "lvm.zeroed", "lvm.pool_grown"].contains(&point.as_str())
+    };
+    let points: Vec<_> = list_points(&subject).into_iter().filter(changes_the_disks).collect();
+    assert!(!points.is_empty());
+    for (point, nth) in points {
+        die_at(&subject, &point, nth);
+        lab.cut_power();
+        lab.power_on();
+        lab.replug_all();
+        lab.csi("local");
+        recover(&subject);
+    }
+}
+
+// The disks are then as a power cut within the command would leave them.
+cases!(lvm_and_the_agent_dying_at_any_write_to_a_disk_is_put_right_by_the_retry:
+    pvcreate = (MakeLvmPool, "pvcreate"), vgcreate = (MakeLvmPool, "vgcreate"),
+    vgextend = (MakeLvmPool, "vgextend"), lvcreate = (Create, "lvcreate"), lvextend = (Grow, "lvextend"),
+    lvchange = (Snapshot, "lvchange*--deltag"), lvremove = (Delete, "lvremove"));
+fn lvm_and_the_agent_dying_at_any_write_to_a_disk_is_put_right_by_the_retry(
+    (step, command): (Step, &str),
+) {
+    let guest = guest::shared();
+    let lab = PoolLab::new(&guest);
+    // Without asynchronous I/O, strace can tell the writes to the disks from the reads.
+    lab.wrap_tool(
+        "lvm",
+        &format!(
+            r#"case "$*" in {command}*) ;; *) exec $tool "$@" ;; esac
+               nth=$(cat /run/kill.at 2>/dev/null) && rm /run/kill.at || exec $tool "$@"
+               name=$1 settings="$3 global/use_aio=0"; shift 3
+               strace -o /dev/null $(printf -- '-P %s ' /dev/nvme*n1) -e trace=write,pwrite64 \
+                   -e inject=write,pwrite64:signal=KILL:when=$nth $tool $name --config "$settings" "$@"
+               [ $? = 137 ] || {{ touch /run/survived; exit; }}
+               kill -9 $PPID"#
+        ),
+    );
+    lab.override_unit(&format!("{UNIT}\nSystemCallFilter=@debug"));
+    let subject = Subject::new(&lab, step);
+    for nth in 1.. {
+        println!("at write {nth}");
+        subject.prepare();
+        lab.run(format!("rm -f /run/survived; echo {nth} >/run/kill.at"));
+        drop(subject.take());
+        lab.wait_until(format!("[ -e /run/survived ] || {DEAD}"));
+        let has_survived = lab.succeeds("[ -e /run/survived ]");
+        lab.run("systemctl start blockagent");
+        recover(&subject);
+        if has_survived {
+            return assert!(nth > 2, "{command} made too few writes");
+        }
+    }
+}
+
+// mkfs lays a filesystem out differently on a striped device, and so leaves other debris.
+cases!(mkfs_killed_on_a_striped_volume_is_finished_by_the_retry: ext4 = Access::EXT4, xfs = Access::XFS);
+fn mkfs_killed_on_a_striped_volume_is_finished_by_the_retry(access: Access) {
+    let guest = guest::shared();
+    let lab = PoolLab::new(&guest);
+    let kill = r#"nth=$(cat /run/kill.at 2>/dev/null) && rm /run/kill.at || exec $tool "$@"
+        exec strace -f -o /dev/null -e trace=pwrite64 -e inject=pwrite64:signal=KILL:when=$nth $tool "$@""#;
+    lab.wrap_tool(if access == Access::XFS { "mkfs.xfs" } else { "mkfs.ext4" }, kill);
+    lab.override_unit("SystemCallFilter=@debug");
+    pool_on_two_disks(&lab, "lvm");
+    let mut nth = 1;
+    loop {
+        println!("at write {nth}");
+        let volume = lab.create_in(POOL, Source::Empty, "data", 400 * MIB, access).unwrap();
+        lab.run(format!("echo {nth} >/run/kill.at"));
+        let first = volume.stage();
+        volume.bring_up();
+        discard(&volume);
+        lab.ready(POOL, 2);
+        match first {
+            Ok(()) => return assert!(nth > 8),
+            killed => killed.refused(Code::Unavailable, &["killed"]),
+        }
+        nth += 1 + nth / 4;
+    }
+}
