@@ -108,15 +108,20 @@ fn lvm_and_the_agent_dying_at_any_write_to_a_disk_is_put_right_by_the_retry(
 ) {
     let guest = guest::shared();
     let lab = PoolLab::new(&guest);
-    // Without asynchronous I/O, strace can tell the writes to the disks from the reads.
+    // Without asynchronous I/O, strace can tell the writes to the disks from the reads. LVM takes
+    // this setting only from a file.
+    lab.run(
+        "mkdir -p /run/lvm-without-aio
+         echo 'global { use_aio = 0 }' >/run/lvm-without-aio/lvm.conf",
+    );
     lab.wrap_tool(
         "lvm",
         &format!(
             r#"case "$*" in {command}*) ;; *) exec $tool "$@" ;; esac
                nth=$(cat /run/kill.at 2>/dev/null) && rm /run/kill.at || exec $tool "$@"
-               name=$1 settings="$3 global/use_aio=0"; shift 3
+               export LVM_SYSTEM_DIR=/run/lvm-without-aio
                strace -o /dev/null $(printf -- '-P %s ' /dev/nvme*n1) -e trace=write,pwrite64 \
-                   -e inject=write,pwrite64:signal=KILL:when=$nth $tool $name --config "$settings" "$@"
+                   -e inject=write,pwrite64:signal=KILL:when=$nth $tool "$@"
                [ $? = 137 ] || {{ touch /run/survived; exit; }}
                kill -9 $PPID"#
         ),
