@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use blockagent_tests::guest::{Guest, Machine, PoolLab};
-use blockagent_tests::{Access, MIB, Scratch, Source, run as run_on_host};
+use blockagent_tests::{Access, MIB, Scratch, Source, run as run_on_host, wait_for};
 
 use crate::Scale;
 use crate::report::Report;
@@ -46,7 +46,16 @@ pub fn run(scale: Scale, report: &mut Report) {
             "dd if=/dev/urandom of={path} bs=1M count=64 iflag=fullblock oflag=direct"
         ));
     }
-    lab.ready("lvm", 1);
+    // With two, the emulator's threads outnumber a small host's cores, and a loop device's worker
+    // has a processor that the others leave idle.
+    lab.run("echo 0 >/sys/devices/system/cpu/cpu1/online");
+    let traced = || {
+        let count = |op| {
+            let labels = [("volume_id", volumes[0].id.as_str()), ("op", op)];
+            lab.metrics().value("blockagent_device_io_latency_seconds_count", &labels)
+        };
+        Some(count("read")? + count("write")?)
+    };
 
     for (name, load) in WORKLOADS {
         let [mut close_ours, mut close_by_hand] = [(); 2].map(|()| Samples::default());
@@ -54,8 +63,13 @@ pub fn run(scale: Scale, report: &mut Report) {
             [(); 4].map(|()| Samples::default());
         for round in 0..scale.of(20) {
             let measure = |paths: &[&String]| fio(&lab, load, paths, round % 2 == 1);
+            // The agent's start must be over, or it slows whichever comes first.
             lab.run("systemctl start blockagent");
+            lab.ready("lvm", 1);
+            lab.ready("images", 1);
+            let traced_before = wait_for("the volume to be traced", traced);
             let rates = measure(&[&[&image][..], &[&by_hand, &ours].repeat(CLOSE_TURNS)].concat());
+            assert!(traced() > Some(traced_before));
             of_image.add(rates[0]);
             for pair in rates[1..].chunks(2) {
                 close_by_hand.add(pair[0]);
