@@ -17,8 +17,9 @@ const WORKLOADS: [(&str, &str); 3] = [
     ("4 KiB random reads, depth 1", "--rw=randread --iodepth=1"),
 ];
 const SIZE: u64 = 64 * MIB;
-/// The two that are compared most closely take this many turns in each round.
-const CLOSE_TURNS: usize = 3;
+/// The two that are compared most closely take this many turns in each round. Short turns keep a
+/// change in the host's speed from falling on only one of them.
+const CLOSE_TURNS: usize = 12;
 
 pub fn run(scale: Scale, report: &mut Report) {
     let scratch = Scratch::create();
@@ -61,7 +62,7 @@ pub fn run(scale: Scale, report: &mut Report) {
         let [mut close_ours, mut close_by_hand] = [(); 2].map(|()| Samples::default());
         let [mut of_ours, mut of_image, mut untraced, mut of_bare] =
             [(); 4].map(|()| Samples::default());
-        for round in 0..scale.of(20) {
+        for round in 0..scale.of(16) {
             let measure = |paths: &[&String]| fio(&lab, load, paths, round % 2 == 1);
             // The agent's start must be over, or it slows whichever comes first.
             lab.run("systemctl start blockagent");
@@ -90,7 +91,12 @@ pub fn run(scale: Scale, report: &mut Report) {
                 &close_by_hand,
                 AtLeast(0.95, "×"),
             ),
-            ("the same, with nothing traced for that one", &of_ours, &untraced, Target::None("×")),
+            (
+                "the same, with the agent stopped for that one",
+                &of_ours,
+                &untraced,
+                Target::None("×"),
+            ),
             ("a logical volume against the bare disk", &of_ours, &of_bare, Target::None("×")),
             ("an image against the bare disk", &of_image, &of_bare, Target::None("×")),
         ];
@@ -124,7 +130,7 @@ fn fio(guest: &Guest, load: &str, paths: &[&String], is_backwards: bool) -> Vec<
     }
     let lines = guest.run(format!(
         "LD_LIBRARY_PATH=/extra /extra/fio --minimal --thread --direct=1 --ioengine=libaio --bs=4k \
-         --gtod_reduce=1 --time_based --ramp_time=100ms --runtime=400ms --size={SIZE} {load} {}",
+         --gtod_reduce=1 --time_based --ramp_time=50ms --runtime=150ms --size={SIZE} {load} {}",
         jobs.join(" ")
     ));
     let iops = |line: &str| {
