@@ -21,6 +21,7 @@ fn wanted_files(zsh_folder: &str) -> BTreeSet<String> {
         "/usr/lib/systemd/system/blockagent-csi@.service",
         "/usr/lib/sysusers.d/blockagent.conf",
         "/usr/lib/tmpfiles.d/blockagent.conf",
+        "/usr/lib/udev/rules.d/12-blockagent.rules",
         "/usr/share/man/man1/blockctl.1.gz",
         "/usr/share/man/man5/blockagent.toml.5.gz",
         "/usr/share/man/man8/blockagent.8.gz",

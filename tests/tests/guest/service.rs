@@ -27,8 +27,8 @@ fn the_service_is_ready_in_the_hosts_mount_namespace_with_few_capabilities() {
         "systemd-analyze verify --man=no blockagent.service blockagent-csi@ebs.service 2>&1";
     assert_eq!(guest.run(verify), "");
 
-    // DAC_OVERRIDE, FOWNER, SYS_PTRACE, SYS_ADMIN, SYS_RESOURCE, LEASE, PERFMON and BPF.
-    let wanted: u64 = [1, 3, 19, 21, 24, 28, 38, 39].map(|bit| 1 << bit).iter().sum();
+    // DAC_OVERRIDE, FOWNER, IPC_LOCK, SYS_PTRACE, SYS_ADMIN, SYS_RESOURCE, LEASE, PERFMON and BPF.
+    let wanted: u64 = [1, 3, 14, 19, 21, 24, 28, 38, 39].map(|bit| 1 << bit).iter().sum();
     assert_eq!(process_status(&guest, "blockagent", "CapBnd"), format!("{wanted:016x}"));
 }
 
