@@ -7,8 +7,8 @@ TEST_TIERS += test-guest
 GUEST_TESTS = cargo test $(CARGO_FLAGS) --test guest \
     --config 'target."cfg(unix)".runner="$(strip $(AS_ROOT))"' -- --test-threads 1
 
-# CI has no time for these. The rest of pools:: runs with the other guest tests.
-MORE_POOL_TESTS = pools::intake:: pools::latency:: pools::logical_volumes:: pools::loss::
+# CI has no time for these. Only pools::every_type runs with the other guest tests.
+MORE_POOL_TESTS = pools::intake:: pools::latency:: pools::logical_volumes:: pools::loss:: pools::zeroing::
 
 test-guest: test-build
 	$(GUEST_TESTS) $(if $(ONLY),,$(addprefix --skip ,$(MORE_POOL_TESTS))) \
