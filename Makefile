@@ -1,5 +1,5 @@
 # make demo    takes a volume through its life
-# make test    runs the linters and every tier but Kubernetes and upgrades; each is also a target of its own
+# make test    runs the linters and the unit, host and guest tests; docs/contributing.md has the other targets
 # make bench   measures a release build; BENCH holds its flags, such as --help
 #
 # Everything is built as the user. sudo installs missing packages and runs what needs root.
@@ -86,9 +86,14 @@ test-unit: test-build
 	cargo test $(CARGO_FLAGS) --lib --bins
 
 # The tests mostly wait for the kernel, so more of them run at once than there are cores.
+HOST_TESTS = cargo test $(CARGO_FLAGS) --test host \
+    --config 'target."cfg(unix)".runner="$(strip $(AS_ROOT))"' -- --test-threads $$((2 * $$(nproc)))
+
+# CI has no time for these. test-slow runs them.
+SLOW_HOST_TESTS = formatting::a_disks_format_killed_at_any_write
+
 test-host: test-build
-	cargo test $(CARGO_FLAGS) --test host --config 'target."cfg(unix)".runner="$(strip $(AS_ROOT))"' \
-	    -- --test-threads $$((2 * $$(nproc))) $(ONLY)
+	$(HOST_TESTS) $(or $(ONLY),$(addprefix --skip ,$(SLOW_HOST_TESTS)))
 
 test-demo: test-build
 	$(AS_ROOT) $(TARGET_DIR)/debug/examples/demo

@@ -10,11 +10,19 @@ GUEST_TESTS = cargo test $(CARGO_FLAGS) --test guest \
 # CI has no time for these. Only pools::every_type runs with the other guest tests.
 MORE_POOL_TESTS = pools::intake:: pools::latency:: pools::logical_volumes:: pools::loss:: pools::zeroing::
 
-test-guest: test-build
-	$(GUEST_TESTS) $(if $(ONLY),,$(addprefix --skip ,$(MORE_POOL_TESTS))) \
-	    --skip upgrade:: --skip pool_walks:: $(ONLY)
+# Nor for these, which repeat their work, do it at scale or wait out a timeout.
+SLOW_GUEST_TESTS = continuity::writers_outlast_a_restart ebs::a_volume_that_has_not_grown \
+    growth::ext4_without_64bit hot_plug::thirty_two_disks power_loss::a_cut_amid service::the_watchdog
 
-.PHONY: test-pools test-pool-walks
+test-guest: test-build
+	$(GUEST_TESTS) --skip upgrade:: --skip pool_walks:: \
+	    $(or $(ONLY),$(addprefix --skip ,$(MORE_POOL_TESTS) $(SLOW_GUEST_TESTS)))
+
+.PHONY: test-slow test-pools test-pool-walks
+test-slow: test-build
+	$(HOST_TESTS) $(SLOW_HOST_TESTS)
+	$(GUEST_TESTS) $(SLOW_GUEST_TESTS)
+
 test-pools: test-build
 	$(GUEST_TESTS) $(or $(ONLY),pools::)
 
