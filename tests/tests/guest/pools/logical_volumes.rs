@@ -143,9 +143,19 @@ cases!(the_host_neither_scans_nor_activates_what_a_pod_puts_on_its_raw_volume: l
 fn the_host_neither_scans_nor_activates_what_a_pod_puts_on_its_raw_volume(pool_type: &str) {
     let guest = guest::shared();
     let lab = PoolLab::new(&guest);
-    let (_disks, table) = two_disks(&lab, POOL, pool_type);
+    let (disks, table) = two_disks(&lab, POOL, pool_type);
     lab.configure(&table);
     lab.ready(POOL, 2);
+    let physical_volumes = || {
+        lab.run(
+            "udevadm trigger --action=change --subsystem-match=block; udevadm settle
+             udevadm info --export-db |
+                 awk '/^E: DEVNAME=/ { name = $2 } /ID_FS_TYPE=LVM2_member/ { print name }' | sort",
+        )
+    };
+    // Besides the pool's disks, these include what backed earlier tests' EBS volumes.
+    let before = physical_volumes();
+    disks.iter().for_each(|disk| assert_mentions(&before, &[&lab.device(disk)]));
     // What a pod would write, made on a loop device that is nobody's.
     lab.run(
         "cd /root; rm -f lvm gpt; truncate -s 12M lvm gpt; loop=$(losetup --find --show lvm)
@@ -163,10 +173,10 @@ fn the_host_neither_scans_nor_activates_what_a_pod_puts_on_its_raw_volume(pool_t
         let held = lab.run(format!("losetup --find --show {}", volume.target.display()));
         (volume, reader, held)
     });
-    let seen_by_the_host = "udevadm trigger --action=change --subsystem-match=block; udevadm settle
-        udevadm info --export-db | grep -c -e vgpod -e podpart -e ID_PART_TABLE_TYPE=gpt || :
-        udevadm info --export-db | grep -c ID_FS_TYPE=LVM2_member; dmsetup ls | grep -c vgpod || :";
-    assert_eq!(lab.run(seen_by_the_host), "0\n2\n0");
+    assert_eq!(physical_volumes(), before);
+    let seen_by_the_host = "dmsetup ls | grep -c vgpod || :
+        udevadm info --export-db | grep -c -e vgpod -e podpart -e ID_PART_TABLE_TYPE=gpt || :";
+    assert_eq!(lab.run(seen_by_the_host), "0\n0");
     lab.restart_agent();
     lab.ready(POOL, 2);
 
