@@ -4,7 +4,7 @@ use blockagent_tests::guest::{self, PoolLab};
 use blockagent_tests::*;
 use serde_json::json;
 
-use super::{DISK_SIZE, METADATA, POOL, discard, pool_on_two_disks, two_disks};
+use super::{DISK_SIZE, METADATA, POOL, discard, pool_on_two_disks};
 use crate::support::{START_UDEVD, STOP_UDEVD, assert_comes_back};
 
 #[test]
@@ -143,9 +143,7 @@ cases!(the_host_neither_scans_nor_activates_what_a_pod_puts_on_its_raw_volume: l
 fn the_host_neither_scans_nor_activates_what_a_pod_puts_on_its_raw_volume(pool_type: &str) {
     let guest = guest::shared();
     let lab = PoolLab::new(&guest);
-    let (disks, table) = two_disks(&lab, POOL, pool_type);
-    lab.configure(&table);
-    lab.ready(POOL, 2);
+    let disks = pool_on_two_disks(&lab, pool_type);
     let physical_volumes = || {
         lab.run(
             "udevadm trigger --action=change --subsystem-match=block; udevadm settle
