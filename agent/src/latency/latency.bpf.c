@@ -10,6 +10,9 @@
 //
 // A logical volume has no requests, only bios, which carry no stamp. So the time at which each is
 // queued is kept until it completes.
+//
+// These programs run for all the node's I/O. Their cost is in helper calls and in reads of the
+// kernel's structures, each of which the kernel wraps in checks. The usual paths have few of both.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -22,13 +25,11 @@ typedef unsigned long long u64;
 struct gendisk {
     int major;
     int first_minor;
-    struct request_queue *queue;
     u64 diskseq; // From Linux 5.15.
 };
 
 struct request_queue {
     struct gendisk *disk; // From Linux 5.15.
-    const void *mq_ops;
 };
 
 struct block_device {
@@ -68,8 +69,8 @@ static long (*const bpf_map_update_elem)(void *map, const void *key, const void 
 static long (*const bpf_map_delete_elem)(void *map, const void *key) = (void *)3;
 static u64 (*const bpf_ktime_get_ns)(void) = (void *)5;
 
-// program.rs has the same numbers and layout, and the loader checks the size.
-enum { OPERATIONS = 4, BOUNDS = 22, FIRST_BOUND_NS = 16000, MAX_DISKS = 4096 };
+// disk_table.rs has the same numbers and layout, and the loader checks the size.
+enum { OPERATIONS = 4, BOUNDS = 22, FIRST_BOUND_NS = 16000, DISK_SLOTS = 256, MAX_DISKS = 4096 };
 
 struct operation_stats {
     u64 nanoseconds;
@@ -79,6 +80,10 @@ struct operation_stats {
 };
 
 struct traced_disk {
+    // Zero while the slot is free.
+    u64 key;
+    // Whether its bios are timed, and not its requests.
+    u64 times_bios;
     // The volume's part of the disk.
     u64 first_sector;
     u64 end_sector;
@@ -86,47 +91,53 @@ struct traced_disk {
     struct operation_stats operations[OPERATIONS];
 };
 
+// A traced disk is in the slot that its key chooses, unless another was there first.
 // The loader reads a map's settings from the types of these fields.
+struct {
+    int (*type)[BPF_MAP_TYPE_ARRAY];
+    int (*max_entries)[DISK_SLOTS];
+    u32 *key;
+    struct traced_disk *value;
+} disk_slots SECTION(".maps");
+
+// For each slot, how many of its disks are in `more_disks`.
+struct {
+    int (*type)[BPF_MAP_TYPE_ARRAY];
+    int (*max_entries)[DISK_SLOTS];
+    u32 *key;
+    u32 *value;
+} displaced SECTION(".maps");
+
 struct {
     int (*type)[BPF_MAP_TYPE_HASH];
     int (*map_flags)[BPF_F_NO_PREALLOC];
     int (*max_entries)[MAX_DISKS];
     u64 *key;
     struct traced_disk *value;
-} disks SECTION(".maps");
+} more_disks SECTION(".maps");
 
 // The first program leaves each request's token here, for the second to find a moment later.
 // It goes in two slots, since another request may take one of them meanwhile.
 enum { TOKEN_SLOT_BITS = 14 };
-struct {
-    int (*type)[BPF_MAP_TYPE_ARRAY];
-    int (*max_entries)[1 << TOKEN_SLOT_BITS];
-    u32 *key;
-    u64 *value;
-} tokens SECTION(".maps");
+static u64 tokens[1 << TOKEN_SLOT_BITS];
 
 struct bio_start {
     u64 nanoseconds;
     u64 operation;
-    // The disk's key, since the bio's memory may be reused before anyone sees it complete.
     u64 key;
+    // The bio's memory may be reused, for another device, before anyone sees it complete.
+    u64 device;
 };
 
 // Nearly every bio under way has a slot here, chosen by its address, which takes no lock.
 enum { BIO_SLOT_BITS = 13 };
-struct bio_slot {
+static struct bio_slot {
     // Zero while the slot is free.
     u64 bio;
     struct bio_start start;
     // The bios under way that belong here. All but the slot's own are in `more_bios`.
     u64 users;
-};
-struct {
-    int (*type)[BPF_MAP_TYPE_ARRAY];
-    int (*max_entries)[1 << BIO_SLOT_BITS];
-    u32 *key;
-    struct bio_slot *value;
-} bio_slots SECTION(".maps");
+} bio_slots[1 << BIO_SLOT_BITS];
 
 struct {
     int (*type)[BPF_MAP_TYPE_HASH];
@@ -146,17 +157,37 @@ static INLINE u64 key_of(const struct gendisk *disk) {
     return (u64)disk->major << 32 | (u32)disk->first_minor;
 }
 
-static INLINE u64 bucket_of(u64 nanoseconds) {
-    u64 bucket = 0;
-    while (bucket < BOUNDS && nanoseconds > (u64)FIRST_BOUND_NS << bucket) {
-        bucket++;
+static INLINE struct traced_disk *find_disk(u64 key) {
+    const u32 slot = key % DISK_SLOTS;
+    struct traced_disk *traced = bpf_map_lookup_elem(&disk_slots, &slot);
+    if (!traced || traced->key == key) {
+        return traced;
     }
-    return bucket;
+    const u32 *others = bpf_map_lookup_elem(&displaced, &slot);
+    const u64 wanted = key;
+    return others && *others ? bpf_map_lookup_elem(&more_disks, &wanted) : 0;
 }
 
-static INLINE u64 *slot_of(u64 token, int nth) {
-    const u32 slot = token << (nth * TOKEN_SLOT_BITS) >> (64 - TOKEN_SLOT_BITS);
-    return bpf_map_lookup_elem(&tokens, &slot);
+// The verifier allows no multiplication of a pointer, but takes a negated one for a number.
+static INLINE u64 number_of(const void *pointer) {
+    u64 number = (u64)pointer;
+    asm volatile("%0 = -%0" : "+r"(number));
+    return number;
+}
+
+// A binary search with no branches. It finds how many bounds are below the time.
+static INLINE u64 bucket_of(u64 nanoseconds) {
+    u64 bucket = 0;
+#pragma unroll
+    for (int bit = 4; bit >= 0; bit--) {
+        const u64 bound = (u64)FIRST_BOUND_NS << ((1 << bit) - 1) << bucket;
+        bucket |= (bound - nanoseconds) >> 63 << bit;
+    }
+    return bucket < BOUNDS ? bucket : BOUNDS;
+}
+
+static INLINE u64 *token_slot_of(u64 request, int nth) {
+    return &tokens[request * mix << (nth * TOKEN_SLOT_BITS) >> (64 - TOKEN_SLOT_BITS)];
 }
 
 static INLINE void add(u64 started, struct operation_stats *stats, int failed) {
@@ -175,20 +206,23 @@ static INLINE int count(const u64 *arguments, const int is_first) {
     const int failed = (u32)arguments[1] != 0;
     const u32 bytes_done = (u32)arguments[2];
 
-    const struct gendisk *disk = KERNEL_HAS(request->rq_disk) ? request->rq_disk : request->q->disk;
-    if (!disk) {
-        return 0;
-    }
-    const u64 key = key_of(disk);
+    const u64 address = number_of(request);
     const u64 started = request->start_time_ns;
-    const u64 token = (((started * mix) + request->__sector) * mix + key) * mix;
-    u64 *one = slot_of(token, 0);
-    if (!one || (!is_first && *one == token)) {
+    const u64 sector = request->__sector;
+    const u64 token = (((started * mix) + sector) * mix) + address;
+    u64 *one = token_slot_of(address, 0);
+    u64 *other = token_slot_of(address, 1);
+    if (!is_first && (*one == token || *other == token)) {
         return 0;
     }
-    struct traced_disk *traced = bpf_map_lookup_elem(&disks, &key);
+
+    const struct gendisk *disk = KERNEL_HAS(request->rq_disk) ? request->rq_disk : request->q->disk;
+    struct traced_disk *traced = disk ? find_disk(key_of(disk)) : 0;
+    if (!traced) {
+        return 0;
+    }
     const u64 operation = request->cmd_flags & REQ_OP_MASK;
-    if (!traced || operation >= OPERATIONS) {
+    if (operation >= OPERATIONS) {
         return 0;
     }
 
@@ -198,17 +232,12 @@ static INLINE int count(const u64 *arguments, const int is_first) {
         const int is_last_part = bytes_done != 0 && bytes_done >= request->__data_len;
         // With the queue's iostats off, a request has no `part`, and its stamp may be stale.
         const int is_stamped = request->part != 0;
-        const u64 sector = request->__sector;
         if (!is_last_part || !is_stamped || sector < traced->first_sector ||
             sector >= traced->end_sector) {
             return 0;
         }
     }
 
-    u64 *other = slot_of(token, 1);
-    if (!other || (!is_first && *other == token)) {
-        return 0;
-    }
     *one = token;
     *other = token;
     add(started, &traced->operations[operation], failed);
@@ -222,29 +251,21 @@ SECTION("tp_btf/block_rq_complete")
 int count_skipped(const u64 *arguments) { return count(arguments, 0); }
 
 static INLINE struct bio_slot *bio_slot_of(u64 bio) {
-    const u32 slot = bio * mix >> (64 - BIO_SLOT_BITS);
-    return bpf_map_lookup_elem(&bio_slots, &slot);
-}
-
-// The verifier allows no multiplication of a pointer, but takes a negated one for a number.
-static INLINE u64 token_of(const struct bio *bio) {
-    u64 token = (u64)bio;
-    asm volatile("%0 = -%0" : "+r"(token));
-    return token;
+    return &bio_slots[bio * mix >> (64 - BIO_SLOT_BITS)];
 }
 
 SECTION("tp_btf/block_bio_queue")
 int note_bio(const u64 *arguments) {
     const struct bio *bio = (const struct bio *)arguments[0];
-    const struct gendisk *disk = bio->bi_bdev->bd_disk;
-    // Its requests are timed instead.
-    if (disk->queue->mq_ops) {
+    const struct block_device *device = bio->bi_bdev;
+    const u64 key = key_of(device->bd_disk);
+    const struct traced_disk *traced = find_disk(key);
+    if (!traced || !traced->times_bios) {
         return 0;
     }
-    struct bio_start start = {.key = key_of(disk), .operation = bio->bi_opf & REQ_OP_MASK};
-    const u64 token = token_of(bio);
-    struct bio_slot *slot = bio_slot_of(token);
-    if (!slot || start.operation >= OPERATIONS || !bpf_map_lookup_elem(&disks, &start.key)) {
+    struct bio_start start = {
+        .operation = bio->bi_opf & REQ_OP_MASK, .key = key, .device = number_of(device)};
+    if (start.operation >= OPERATIONS) {
         return 0;
     }
     // A flush comes as a write of nothing.
@@ -252,6 +273,8 @@ int note_bio(const u64 *arguments) {
         start.operation = REQ_OP_FLUSH;
     }
     start.nanoseconds = bpf_ktime_get_ns();
+    const u64 token = number_of(bio);
+    struct bio_slot *slot = bio_slot_of(token);
     if (slot->bio == token) {
         slot->start = start;
         return 0;
@@ -270,11 +293,8 @@ int note_bio(const u64 *arguments) {
 // Takes the bio's start out of the tables, so a second run finds nothing to count.
 static INLINE int count_completed_bio(const u64 *arguments) {
     const struct bio *bio = (const struct bio *)arguments[1];
-    const u64 token = token_of(bio);
+    const u64 token = number_of(bio);
     struct bio_slot *slot = bio_slot_of(token);
-    if (!slot) {
-        return 0;
-    }
     struct bio_start start;
     if (slot->bio == token) {
         start = slot->start;
@@ -288,8 +308,8 @@ static INLINE int count_completed_bio(const u64 *arguments) {
         bpf_map_delete_elem(&more_bios, &token);
     }
     __sync_fetch_and_add(&slot->users, -1ULL);
-    struct traced_disk *traced = bpf_map_lookup_elem(&disks, &start.key);
-    if (traced && start.operation < OPERATIONS && start.key == key_of(bio->bi_bdev->bd_disk)) {
+    struct traced_disk *traced = find_disk(start.key);
+    if (traced && start.operation < OPERATIONS && start.device == number_of(bio->bi_bdev)) {
         add(start.nanoseconds, &traced->operations[start.operation], bio->bi_status != 0);
     }
     return 0;

@@ -2,14 +2,17 @@
 //! memory, so reading them never waits for a device. They start from zero at each stage, and at
 //! each start of the agent.
 
+mod disk_table;
 mod program;
 mod queues;
 
 use std::collections::HashMap;
 use std::sync::Mutex;
 
+use self::disk_table::Timed;
+pub use self::disk_table::{LatencyStats, OPERATIONS};
 use self::program::Program;
-pub use self::program::{LatencyStats, OPERATIONS, Unavailable};
+pub use self::program::Unavailable;
 use crate::device::{DeviceInstance, DeviceNumber};
 use crate::id::VolumeId;
 use crate::lock;
@@ -105,8 +108,10 @@ impl Tracer {
         traced.values_mut().for_each(|other| other.keys.retain(|key| !keys.contains(key)));
         let needs_bios =
             found.is_ok() && !queues::has_request_queue(&node.whole()) && node.is_mapped();
-        let started = (if needs_bios { program.attach_to_bios() } else { Ok(()) })
-            .and_then(|()| keys.iter().try_for_each(|&key| Ok(program.start(key, &sectors)?)));
+        let timed = if needs_bios { Timed::Bios } else { Timed::Requests(sectors) };
+        let started = (if needs_bios { program.attach_to_bios() } else { Ok(()) }).and_then(|()| {
+            keys.iter().try_for_each(|&key| Ok(program.disks.start(key, &timed)?))
+        });
         traced.insert(subject, Traced { device: device.clone(), keys });
         found.and(started.map_err(|error| format!("{error:#}")))
     }
@@ -114,12 +119,14 @@ impl Tracer {
     fn stop(&self, subject: &Subject) {
         let Self::On(state) = self else { return };
         let TracerState { program, traced } = &mut *lock(state);
-        traced.remove(subject).into_iter().flat_map(|it| it.keys).for_each(|key| program.stop(key));
+        for key in traced.remove(subject).into_iter().flat_map(|it| it.keys) {
+            drop(program.disks.stop(key));
+        }
     }
 
     fn read(&self, subject: &Subject) -> Option<LatencyStats> {
         let Self::On(state) = self else { return None };
         let state = lock(state);
-        state.program.read(&state.traced.get(subject)?.keys)
+        state.program.disks.read(&state.traced.get(subject)?.keys)
     }
 }

@@ -1,25 +1,19 @@
-//! Loads `latency.bpf.c`, and reads and writes its map.
+//! Loads and attaches `latency.bpf.c`.
 
 use std::error::Error;
-use std::ops::Range;
-use std::{array, iter};
+use std::iter;
 
 use anyhow::Context;
-use aya::maps::{HashMap, MapData, MapError};
 use aya::programs::BtfTracePoint;
 use aya::{Btf, Ebpf};
 use rustix::thread::CapabilitySet;
 
+use super::disk_table::DiskTable;
 use crate::sys::heap;
 use crate::sys::process::has_capability;
 
 /// Empty if the build found no clang.
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/latency.bpf.o"));
-
-/// In the order of the kernel's numbers for them.
-pub const OPERATIONS: [&str; 4] = ["read", "write", "flush", "discard"];
-const BOUNDS: usize = 22;
-const FIRST_BOUND_MICROSECONDS: u32 = 16;
 
 /// Each function and its tracepoint. They run in the order in which they are attached.
 const REQUEST_PROGRAMS: [(&str, &str); 2] =
@@ -30,28 +24,6 @@ const BIO_PROGRAMS: [(&str, &str); 3] = [
     ("count_skipped_bio", "block_bio_complete"),
     ("note_bio", "block_bio_queue"),
 ];
-
-/// `struct traced_disk`: two words for the sectors, and then each operation's `struct operation_stats`.
-type TracedDisk = [u64; 2 + OPERATIONS.len() * OPERATION_WORDS];
-const OPERATION_WORDS: usize = 2 + BOUNDS + 1;
-
-/// The completed requests of one operation.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct OperationStats {
-    pub nanoseconds: u64,
-    pub errors: u64,
-    counts: [u64; BOUNDS + 1],
-}
-
-pub type LatencyStats = [OperationStats; OPERATIONS.len()];
-
-impl OperationStats {
-    /// Each bucket's upper bound in seconds, and its own count.
-    pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
-        let bounds = (0..BOUNDS).map(|index| f64::from(FIRST_BOUND_MICROSECONDS << index) / 1e6);
-        bounds.chain([f64::INFINITY]).zip(self.counts)
-    }
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unavailable {
@@ -81,7 +53,7 @@ impl Unavailable {
 
 /// Attached until it is dropped, or the agent ends.
 pub struct Program {
-    disks: HashMap<MapData, u64, TracedDisk>,
+    pub disks: DiskTable,
     ebpf: Ebpf,
     /// How many of [`BIO_PROGRAMS`] are attached.
     attached_to_bios: usize,
@@ -108,7 +80,7 @@ impl Program {
     }
 
     fn attach(mut ebpf: Ebpf, btf: &Btf) -> Result<Self, Box<dyn Error>> {
-        let disks = ebpf.take_map("disks").ok_or("it has no map")?.try_into()?;
+        let disks = DiskTable::take_from(&mut ebpf)?;
         for (name, tracepoint) in REQUEST_PROGRAMS {
             let program = function(&mut ebpf, name)?;
             program.load(tracepoint, btf)?;
@@ -135,28 +107,6 @@ impl Program {
             self.attached_to_bios += 1;
         }
         Ok(())
-    }
-
-    /// Counts the requests to these sectors of a disk, from zero.
-    pub fn start(&mut self, key: u64, sectors: &Range<u64>) -> Result<(), MapError> {
-        let mut disk: TracedDisk = [0; _];
-        (disk[0], disk[1]) = (sectors.start, sectors.end);
-        self.disks.insert(key, disk, 0)
-    }
-
-    pub fn stop(&mut self, key: u64) {
-        drop(self.disks.remove(&key));
-    }
-
-    /// The sum over these disks.
-    pub fn read(&self, keys: &[u64]) -> Option<LatencyStats> {
-        let each = keys.iter().filter_map(|key| self.disks.get(key, 0).ok());
-        let sum = each.reduce(|a, b| array::from_fn(|word| a[word].wrapping_add(b[word])))?;
-        Some(array::from_fn(|operation| {
-            let words = &sum[2 + operation * OPERATION_WORDS..];
-            let counts = array::from_fn(|bucket| words[2 + bucket]);
-            OperationStats { nanoseconds: words[0], errors: words[1], counts }
-        }))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The histograms of logical volumes, and of the pools' disks.
 
-use blockagent_tests::guest::{self, Fault, PoolLab};
+use blockagent_tests::guest::{self, Fault, GuestVolume, PoolLab};
 use blockagent_tests::*;
 use serde_json::Value;
 
@@ -67,6 +67,53 @@ fn each_request_to_a_logical_volume_and_to_its_disks_is_counted_once() {
     writer.expect_next("wrote");
     writer.finish();
     [busy, idle].iter().for_each(discard);
+}
+
+/// The tracer's table has 256 slots, and a disk's sequence number chooses its slot.
+#[test]
+fn volumes_that_compete_for_a_slot_in_the_tracers_table_keep_their_own_counts() {
+    let guest = guest::shared();
+    let lab = PoolLab::new(&guest);
+    pool_on_two_disks(&lab, "lvm");
+    let sequence_number = |volume: &GuestVolume| -> u64 {
+        let device = format!("$(stat -c %Hr:%Lr {})", volume.target.display());
+        lab.run(format!("cat /sys/dev/block/{device}/diskseq")).trim().parse().unwrap()
+    };
+    let reads = |volume: &GuestVolume| {
+        lab.metrics().value(COUNT, &[("volume_id", &*volume.id), ("op", "read")]).unwrap()
+    };
+    let read = |volume: &GuestVolume, blocks: u32| {
+        let path = volume.target.display();
+        lab.run(format!("dd if={path} of=/dev/null bs=4k count={blocks} iflag=direct"));
+    };
+    let [first, second, third] = ["first", "second", "third"]
+        .map(|name| lab.create_in(POOL, Source::Empty, name, 8 * MIB, Access::Block).unwrap());
+    first.bring_up();
+    let mut last = sequence_number(&first);
+    let mut bring_up_in_the_same_slot = |volume: &GuestVolume| {
+        // Each RAM disk uses up a sequence number.
+        lab.run("modprobe brd rd_nr=255; udevadm settle; rmmod brd; udevadm settle");
+        volume.bring_up();
+        last += 256;
+        assert_eq!(sequence_number(volume), last);
+    };
+
+    bring_up_in_the_same_slot(&second);
+    read(&first, 10);
+    read(&second, 200);
+    assert_eq!([&first, &second].map(reads), [10.0, 200.0]);
+
+    // The second goes on counting while the slot is free, and once the third has it.
+    first.tear_down();
+    read(&second, 30);
+    bring_up_in_the_same_slot(&third);
+    read(&second, 4);
+    read(&third, 5);
+    assert_eq!([&second, &third].map(reads), [234.0, 5.0]);
+    second.tear_down();
+    read(&third, 1);
+    assert_eq!(reads(&third), 6.0);
+    [first, second, third].iter().for_each(discard);
 }
 
 #[test]
