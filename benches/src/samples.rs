@@ -43,12 +43,16 @@ impl Samples {
 
     /// The ratio to the other's sample of the same round, which takes out the machine's drift.
     pub fn paired_with(&self, other: &Self) -> Estimate {
-        let mut ratios: Vec<_> = self.0.iter().zip(&other.0).map(|(a, b)| a / b).collect();
-        ratios.sort_by(f64::total_cmp);
+        Self(self.0.iter().zip(&other.0).map(|(a, b)| a / b).collect()).estimate()
+    }
+
+    pub fn estimate(&self) -> Estimate {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
         // The sign test's interval, which assumes nothing of the distribution.
-        let count = ratios.len() as f64;
+        let count = sorted.len() as f64;
         let outside = ((count - 1.96 * count.sqrt()) / 2.0 - 0.5).max(0.0) as usize;
-        let (low, high) = (ratios[outside], ratios[ratios.len() - 1 - outside]);
-        Estimate { median: Self(ratios).median(), low, high }
+        let (low, high) = (sorted[outside], sorted[sorted.len() - 1 - outside]);
+        Estimate { median: self.median(), low, high }
     }
 }
