@@ -168,10 +168,11 @@ static INLINE struct traced_disk *find_disk(u64 key) {
     return others && *others ? bpf_map_lookup_elem(&more_disks, &wanted) : 0;
 }
 
-// The verifier allows no multiplication of a pointer, but takes a negated one for a number.
+// The verifier allows no multiplication of a pointer, but takes the distance between two for a
+// number. The compiler must not rearrange that subtraction.
 static INLINE u64 number_of(const void *pointer) {
     u64 number = (u64)pointer;
-    asm volatile("%0 = -%0" : "+r"(number));
+    asm volatile("%0 -= %1" : "+r"(number) : "r"(tokens));
     return number;
 }
 

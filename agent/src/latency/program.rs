@@ -89,6 +89,8 @@ impl Program {
         let load =
             |(name, tracepoint)| anyhow::Ok(function(&mut ebpf, name)?.load(tracepoint, btf)?);
         let refused = BIO_PROGRAMS.into_iter().try_for_each(load).err();
+        // The loaded programs hold their static arrays, so the loader's copy can go.
+        drop(ebpf.take_map(".bss"));
         Ok(Self {
             disks,
             ebpf,
