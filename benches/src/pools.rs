@@ -128,9 +128,15 @@ impl Results {
             self.without_agent.ratio.estimate(),
             no_target(),
         );
+        report.ratio(
+            &name("the first of those two against the second"),
+            &self.with_agent.ratio,
+            &self.without_agent.ratio,
+            AtLeast(0.95, "×"),
+        );
         for (what, a, b) in [
             (
-                "the same, with the agent stopped for the one made by hand",
+                "a traced logical volume against one made by hand, with the agent stopped for that",
                 &self.with_agent.ours,
                 &self.without_agent.by_hand,
             ),
