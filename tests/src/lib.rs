@@ -16,6 +16,7 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::unwrap_used, reason = "a panic is how the harness fails a test")]
 
+pub mod cluster;
 pub mod crash_points;
 pub mod data;
 pub mod guest;

@@ -1,8 +1,6 @@
 //! The one cluster that the tests share, and what they put in it.
 
 mod claim;
-mod control_plane;
-mod kubectl;
 mod node;
 mod pod;
 mod shim;
@@ -10,20 +8,16 @@ mod shim;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, PoisonError, RwLock};
-use std::time::Duration;
-use std::{env, thread};
+use std::thread;
 
+use blockagent_tests::cluster::{ControlPlane, WAIT_TIMEOUT, program};
+pub use blockagent_tests::cluster::{Kubectl, NODE, condition, wait_for};
 use blockagent_tests::guest::Guest;
 
 pub use self::claim::Claim;
-pub use self::kubectl::{Kubectl, condition};
 pub use self::pod::{Pod, Writer};
 pub use self::shim::Driver;
 
-/// How long anything may take. A pod on an emulated node of a busy machine starts very slowly.
-const WAIT_TIMEOUT: Duration = Duration::from_secs(480);
-
-pub const NODE: &str = "guest";
 pub const ZONE: &str = "us-east-1a";
 pub const INSTANCE: &str = "i-0123456789abcdef0";
 
@@ -34,13 +28,13 @@ pub struct Cluster {
     pub new_node: serde_json::Value,
     /// The lab sets up its NVMe target at the first attach, which two must not do at once.
     attaching: Mutex<()>,
-    _control_plane: control_plane::ControlPlane,
+    _control_plane: ControlPlane,
 }
 
 static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
     let (control_plane, guest) = thread::scope(|scope| {
         let guest = scope.spawn(node::boot);
-        (control_plane::ControlPlane::start(), guest.join().unwrap())
+        (ControlPlane::start(), guest.join().unwrap())
     });
     let kubectl = control_plane.admin();
     let new_node = node::join(&guest, &control_plane);
@@ -117,23 +111,4 @@ pub fn each<T: Send, R: Send>(
         let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
-}
-
-fn program(name: &str) -> PathBuf {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let found = env::split_paths(&path).map(|dir| dir.join(name)).find(|file| file.is_file());
-    found.unwrap_or_else(|| panic!("{name} is not on PATH; `make test-kubernetes` installs it"))
-}
-
-/// Polls slowly, since each look takes time from the emulated node.
-#[track_caller]
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let start = std::time::Instant::now();
-    loop {
-        if let Some(found) = look() {
-            return found;
-        }
-        assert!(start.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
-        thread::sleep(Duration::from_secs(1));
-    }
 }

@@ -2,11 +2,11 @@
 
 use std::fs;
 
+use blockagent_tests::cluster::{ControlPlane, SERVICE_IP};
 use blockagent_tests::guest::{Guest, Machine};
 use blockagent_tests::process::built_program;
 use serde_json::{Value, json};
 
-use super::control_plane::{ControlPlane, SERVICE_IP};
 use super::{INSTANCE, NODE, ZONE, condition, program};
 
 const NODE_IP: &str = "10.0.0.2";

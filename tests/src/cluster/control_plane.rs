@@ -7,12 +7,12 @@ use std::path::PathBuf;
 use std::process::{Child, Stdio};
 use std::{fs, thread};
 
-use blockagent_tests::data;
-use blockagent_tests::process::command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{Kubectl, NODE, program, wait_for};
+use crate::data;
+use crate::process::command;
 
 /// The `kubernetes` service, which is where a pod looks for the API server.
 pub const SERVICE_IP: &str = "10.96.0.1";

@@ -6,11 +6,11 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use blockagent_tests::Output;
-use blockagent_tests::process::command;
 use serde_json::{Deserializer, Value, json};
 
 use super::{WAIT_TIMEOUT, program};
+use crate::Output;
+use crate::process::command;
 
 #[derive(Clone)]
 pub struct Kubectl {
