@@ -1,11 +1,12 @@
-//! The blockagent API, and the code that its three programs share: the Unix transport,
-//! deadlines, connection limits, a small HTTP server, and human-readable sizes.
+//! The blockagent API, and the code that its programs share: the Unix transport,
+//! deadlines, connection limits, a small HTTP server, ids, and human-readable sizes.
 
 #![forbid(unsafe_code)]
 
 pub mod connections;
 pub mod deadline;
 pub mod http;
+pub mod id;
 pub mod size;
 pub mod transport;
 
@@ -26,6 +27,12 @@ pub const DEFAULT_SOCKET: &str = "/run/blockagent/agent.sock";
 
 /// The pool of a request that names none.
 pub const DEFAULT_POOL: &str = "default";
+
+/// The CSI driver of pool volumes.
+pub const LOCAL_DRIVER: &str = "local.blockagent.io";
+
+/// That driver's topology key, and so a label on each of its nodes.
+pub const LOCAL_TOPOLOGY_KEY: &str = "local.blockagent.io/node";
 
 /// A client of the agent.
 pub type Client = v1::agent_client::AgentClient<tonic::transport::Channel>;

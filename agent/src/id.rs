@@ -2,10 +2,9 @@
 
 use std::fmt::{self, Write};
 
+use blockagent_proto::id;
+pub use blockagent_proto::id::digest;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
-
-const DIGEST_DIGITS: usize = 20;
 
 /// Names a disk, a pool volume or a snapshot. Its shape tells which.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -26,11 +25,11 @@ impl VolumeId {
 
     /// Derived from the name, so that every retry of a create meets the same queue and folder.
     pub fn for_pool_volume(name: &str) -> Self {
-        Self(format!("pool-{}", digest(name)))
+        Self(id::for_pool_volume(name))
     }
 
     pub fn for_snapshot(name: &str) -> Self {
-        Self(format!("snap-{}", digest(name)))
+        Self(id::for_snapshot(name))
     }
 
     pub fn as_str(&self) -> &str {
@@ -38,14 +37,12 @@ impl VolumeId {
     }
 
     pub fn kind(&self) -> Kind {
-        let is_digest = |text: &str| {
-            text.len() == DIGEST_DIGITS
-                && text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
-        };
-        match self.0.split_once('-') {
-            Some(("pool", rest)) if is_digest(rest) => Kind::Pool,
-            Some(("snap", rest)) if is_digest(rest) => Kind::Snapshot,
-            _ => Kind::Disk,
+        if id::is_pool_volume(&self.0) {
+            Kind::Pool
+        } else if id::is_snapshot(&self.0) {
+            Kind::Snapshot
+        } else {
+            Kind::Disk
         }
     }
 
@@ -69,11 +66,6 @@ impl fmt::Display for VolumeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         Printable(&self.0).fmt(f)
     }
-}
-
-/// 80 bits of SHA-256, in hex.
-pub fn digest(text: impl AsRef<[u8]>) -> String {
-    Sha256::digest(text)[..DIGEST_DIGITS / 2].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Shows text with its control characters escaped, so that it cannot forge a log line.

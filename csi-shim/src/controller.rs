@@ -42,7 +42,8 @@ impl csi::controller_server::Controller for Driver {
             {
                 pool::check_understood(&create, &status)?;
             }
-            let created = call_agent!(call.create_volume(create))?;
+            let created = call_agent!(call.create_volume(create))
+                .map_err(|status| pool::create_failure(&self.settings, &request, status))?;
             let volume = reply::volume(&self.settings, &reply::required(created.volume)?);
             Ok(csi::CreateVolumeResponse { volume: Some(volume) })
         })
@@ -136,9 +137,15 @@ impl csi::controller_server::Controller for Driver {
         request: Request<csi::GetCapacityRequest>,
     ) -> Result<Response<csi::GetCapacityResponse>, Status> {
         let (call, request) = self.agent.begin(request);
-        let name = Parameters::parse(&request.parameters)?.pool;
-        let status = pool_status(&call, &name).await?.unwrap_or_default();
-        let available = reply::saturating_i64(pool::capacity(&self.settings, &request, &status)?);
+        let available = match Parameters::parse(&request.parameters) {
+            Ok(asked) => {
+                let status = pool_status(&call, &asked.pool).await?.unwrap_or_default();
+                reply::saturating_i64(pool::capacity(&self.settings, &request, &asked, &status))
+            }
+            // The scheduler shows an error as "not enough free storage". With no limit the claim
+            // goes on to CreateVolume, whose refusal becomes an Event that names the parameter.
+            Err(_) => i64::MAX,
+        };
         Ok(Response::new(csi::GetCapacityResponse {
             available_capacity: available,
             maximum_volume_size: Some(available),

@@ -143,13 +143,17 @@ impl Flags {
 
     /// Fails, saying what to change, if the flags give no valid node id.
     pub fn settings(&self) -> Result<Settings, String> {
-        let node_id = self.node_id.as_ref().or(self.node_name.as_ref()).ok_or(
+        let from_name = self.node_name.as_deref().map(|name| match self.backend() {
+            Backend::Local => blockagent_proto::id::for_node(name),
+            Backend::Disk | Backend::Ebs => name.to_owned(),
+        });
+        let node_id = self.node_id.clone().or(from_name).ok_or(
             "this node has no id; give --node-id, or set CSI_NODE_NAME to its Kubernetes name",
         )?;
-        check_node_id(self.backend(), node_id)?;
+        check_node_id(self.backend(), &node_id)?;
         Ok(Settings {
             backend: self.backend(),
-            node_id: node_id.clone(),
+            node_id,
             expansion: self.expansion,
             node_expand_only: self.node_expand_only,
             legacy_xfs: self.legacy_xfs,

@@ -50,6 +50,19 @@ fn a_bad_command_line_is_refused_by_flag() {
     }
 }
 
+#[test]
+fn only_the_local_driver_shortens_a_long_node_name_and_never_a_given_id() {
+    let name = format!("{}.example.internal", "n".repeat(60));
+    let id = |flags: String| {
+        let line = format!("shim --endpoint=unix:/a {flags}");
+        Flags::try_parse_from(line.split(' ')).unwrap().settings().map(|it| it.node_id)
+    };
+    let shortened = blockagent_proto::id::for_node(&name);
+    assert_eq!(id(format!("--backend=local --node-name={name}")), Ok(shortened));
+    assert_eq!(id(format!("--backend=disk --node-name={name}")), Ok(name.clone()));
+    assert!(id(format!("--backend=local --node-id={name}")).unwrap_err().contains("63"));
+}
+
 fn node_flags(line: &str) -> Flags {
     let base = ["shim", "node", "--endpoint=unix:/a"];
     Flags::try_parse_from(base.into_iter().chain(line.split_whitespace())).unwrap()

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 
 use blockagent_csi::csi;
 use blockagent_proto::v1::{VolumeKind, VolumeRef};
+use blockagent_proto::{LOCAL_DRIVER, LOCAL_TOPOLOGY_KEY};
 use clap::ValueEnum;
-
-pub const LOCAL_TOPOLOGY_KEY: &str = "local.blockagent.io/node";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Backend {
@@ -21,7 +20,7 @@ pub enum Backend {
 impl Backend {
     pub const fn driver_name(self) -> &'static str {
         match self {
-            Self::Local => "local.blockagent.io",
+            Self::Local => LOCAL_DRIVER,
             Self::Disk => "disk.blockagent.io",
             Self::Ebs => "ebs.csi.aws.com",
         }
@@ -61,7 +60,7 @@ pub enum CsiVersion {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub backend: Backend,
-    /// `--node-id`, or else the node's name. For `ebs`, kubelet is told the instance id instead.
+    /// `--node-id`, or else from the node's name. For `ebs`, kubelet is told the instance id instead.
     pub node_id: String,
     pub expansion: Expansion,
     pub node_expand_only: bool,

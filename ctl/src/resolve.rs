@@ -1,7 +1,6 @@
 //! Resolves the name or id that the user typed to a volume or a snapshot.
 
 use blockagent_proto::v1::{self, VolumeKind, source};
-use sha2::{Digest, Sha256};
 
 use crate::agent::Agent;
 use crate::error::{Error, Result};
@@ -11,7 +10,7 @@ use crate::output::{names, quote};
 pub fn find_volume<'a>(volumes: &'a [v1::Volume], text: &str) -> Result<Option<&'a v1::Volume>> {
     let named = || volumes.iter().find(|it| it.name == text && !text.is_empty());
     // Without its pool the agent knows a mounted volume only by its id, which follows from the name.
-    let id = format!("pool-{:.20}", format!("{:x}", Sha256::digest(text)));
+    let id = blockagent_proto::id::for_pool_volume(text);
     let with_id = |id: &str| volumes.iter().find(|it| it.id == id);
     if let Some(found) = with_id(text).or_else(named).or_else(|| with_id(&id)) {
         return Ok(Some(found));

@@ -1,14 +1,16 @@
 //! The Controller's requests, which are all about this node's pools.
 
+use blockagent_csi::csi;
 use blockagent_csi::csi::validate_volume_capabilities_response::Confirmed;
-use blockagent_csi::csi::{self, volume_content_source};
+use blockagent_csi::csi::volume_content_source::Type as Content;
 use blockagent_proto::v1::{self, Filesystem, access, source};
-use tonic::Status;
+use blockagent_proto::{LOCAL_TOPOLOGY_KEY, id};
+use tonic::{Code, Status};
 
 use super::field::{self, Map, invalid, missing, quote};
 use super::parameters::{self, Parameters, is_fs_type_key};
 use super::volume_capability::{self, Capability};
-use crate::settings::{Backend, Expansion, LOCAL_TOPOLOGY_KEY, Settings};
+use crate::settings::{Backend, Expansion, Settings};
 
 const CAPABILITIES: &str = "volume_capabilities";
 
@@ -38,6 +40,29 @@ pub fn create(
     };
     check_topology(settings, request.accessibility_requirements.as_ref())?;
     Ok(create)
+}
+
+/// A source that is not on this node may be on another. If the caller chooses among nodes, only
+/// RESOURCE_EXHAUSTED makes it choose again.
+pub fn create_failure(
+    settings: &Settings,
+    request: &csi::CreateVolumeRequest,
+    status: Status,
+) -> Status {
+    let source = match request.volume_content_source.as_ref().and_then(|it| it.r#type.as_ref()) {
+        Some(Content::Snapshot(it)) if id::is_snapshot(&it.snapshot_id) => &it.snapshot_id,
+        Some(Content::Volume(it)) if id::is_pool_volume(&it.volume_id) => &it.volume_id,
+        _ => return status,
+    };
+    let requirements = request.accessibility_requirements.as_ref();
+    if status.code() != Code::NotFound || requirements.is_none_or(|it| *it == Default::default()) {
+        return status;
+    }
+    Status::resource_exhausted(format!(
+        "the source {source} is not on node {}, and a copy is made only on its source's node; \
+         blockagent-controller sends the claim there",
+        settings.node_id
+    ))
 }
 
 fn check_topology(
@@ -118,11 +143,11 @@ fn reject_mutable_parameters(parameters: &Map) -> Result<(), Status> {
 
 fn content_source(content: &csi::VolumeContentSource) -> Result<v1::Source, Status> {
     let from = match &content.r#type {
-        Some(volume_content_source::Type::Snapshot(snapshot)) => source::From::SnapshotId(
+        Some(Content::Snapshot(snapshot)) => source::From::SnapshotId(
             field::required("volume_content_source.snapshot.snapshot_id", &snapshot.snapshot_id)?
                 .to_owned(),
         ),
-        Some(volume_content_source::Type::Volume(volume)) => source::From::VolumeId(
+        Some(Content::Volume(volume)) => source::From::VolumeId(
             field::required("volume_content_source.volume.volume_id", &volume.volume_id)?
                 .to_owned(),
         ),
@@ -213,9 +238,9 @@ pub fn check_understood(
 pub fn capacity(
     settings: &Settings,
     request: &csi::GetCapacityRequest,
+    asked: &Parameters,
     pool: &v1::GetPoolStatusResponse,
-) -> Result<u64, Status> {
-    let asked = Parameters::parse(&request.parameters)?;
+) -> u64 {
     // The provisioner asks with an UNKNOWN access mode, so a capability need not be complete.
     let mut modes = request.volume_capabilities.iter().filter_map(|asked| asked.access_mode);
     let shared = modes.any(|access_mode| volume_capability::is_multi_node(access_mode.mode()));
@@ -223,11 +248,11 @@ pub fn capacity(
         request.accessible_topology.as_ref().is_some_and(|t| !includes_this_node(settings, t));
     let suits = parameters::is_same_pool(&asked.pool, &pool.name)
         && asked.sector_size.is_none_or(|size| pool.sector_sizes.contains(&size));
-    Ok(match (shared || elsewhere || !suits, asked.preallocate) {
+    match (shared || elsewhere || !suits, asked.preallocate) {
         (true, _) => 0,
         (false, true) => pool.available_preallocated_bytes,
         (false, false) => pool.available_bytes,
-    })
+    }
 }
 
 pub fn expand(

@@ -1,7 +1,7 @@
-use blockagent_proto::v1;
+use blockagent_proto::{LOCAL_TOPOLOGY_KEY, v1};
 
 use super::*;
-use crate::settings::LOCAL_TOPOLOGY_KEY;
+use crate::translate::parameters::Parameters;
 use crate::translate::pool;
 
 fn request() -> csi::CreateVolumeRequest {
@@ -98,7 +98,8 @@ fn capacity_depends_on_the_node_the_mode_and_preallocation() {
             parameters: map(&[("preallocate", preallocate), ("csi.storage.k8s.io/fstype", "xfs")]),
             accessible_topology: Some(node(name)),
         };
-        assert_eq!(pool::capacity(&settings(Backend::Local), &request, &pool).unwrap(), bytes);
+        let asked = Parameters::parse(&request.parameters).unwrap();
+        assert_eq!(pool::capacity(&settings(Backend::Local), &request, &asked, &pool), bytes);
     }
 }
 

@@ -154,3 +154,44 @@ fn the_old_fs_type_parameter_works(key: &str) {
     let reply = csi.socket.controller(capacity, ControllerClient::get_capacity);
     assert!(reply.unwrap().available_capacity > 0);
 }
+
+#[test]
+fn a_source_that_may_be_on_another_node_releases_the_claim_from_this_one() {
+    let node = Node::start();
+    let segments = [("local.blockagent.io/node".to_owned(), Node::ID.to_owned())].into();
+    let here = vec![csi::Topology { segments }];
+    let strict = csi::TopologyRequirement { requisite: here.clone(), preferred: here };
+    let create = |source, requirements: Option<&csi::TopologyRequirement>| {
+        node.local().create_with(csi::CreateVolumeRequest {
+            accessibility_requirements: requirements.cloned(),
+            ..Csi::create_request(source, "copy", 32 * MIB, Access::Block)
+        })
+    };
+    let (snapshot, volume) = ("snap-0123456789abcdef0123", "pool-0123456789abcdef0123");
+    for (source, id) in [(Source::Snapshot(snapshot), snapshot), (Source::Volume(volume), volume)] {
+        create(source, Some(&strict)).refused(Code::ResourceExhausted, &[id, Node::ID]);
+        create(source, None).refused(Code::NotFound, &[id]);
+        create(source, Some(&Default::default())).refused(Code::NotFound, &[id]);
+    }
+    // No node can have these.
+    for source in [Source::Snapshot("snap-1"), Source::Snapshot(volume), Source::Volume(snapshot)] {
+        create(source, Some(&strict)).refused(Code::NotFound, &[]);
+    }
+    assert_eq!(node.local().volumes().unwrap(), []);
+
+    let origin = node.local().create("origin", 32 * MIB, Access::Block).unwrap();
+    let mut request = Csi::create_request(Source::Volume(&origin.id), "copy", MIB, Access::Block);
+    request.accessibility_requirements = Some(strict.clone());
+    node.local().create_with(request).refused(Code::OutOfRange, &["smaller than its source"]);
+}
+
+cases!(a_class_with_a_mistyped_parameter_has_room_so_that_its_claims_hear_of_the_mistake:
+    key = ("prealocate", "true"), boolean = ("preallocate", "maybe"), size = ("sectorSize", "4097"));
+fn a_class_with_a_mistyped_parameter_has_room_so_that_its_claims_hear_of_the_mistake(
+    (key, value): (&str, &str),
+) {
+    let node = Node::start();
+    let class = node.local().with_parameter(key, value);
+    assert_eq!(class.capacity(Source::Empty).unwrap(), i64::MAX as u64);
+    class.create("data", 32 * MIB, Access::Block).refused(Code::InvalidArgument, &[key]);
+}
