@@ -20,14 +20,6 @@ metadata:
   name: restored
 spec:
   restartPolicy: Never
-  # The snapshot is on its source's node, and the scheduler does not know that.
-  affinity:
-    podAffinity:
-      requiredDuringSchedulingIgnoredDuringExecution:
-        - topologyKey: kubernetes.io/hostname
-          labelSelector:
-            matchLabels:
-              app: notes
   containers:
     - name: main
       image: busybox:1.37

@@ -1,4 +1,4 @@
-# Needs the Prometheus Operator. Scrapes the shims of both drivers.
+# Needs the Prometheus Operator. Scrapes the shims of every driver, and the controller.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -8,11 +8,18 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: blockagent
-      app.kubernetes.io/component: shim
+    matchExpressions:
+      - key: app.kubernetes.io/component
+        operator: In
+        values: [shim, controller]
   podMetricsEndpoints:
     - port: http
       # A volume's namespace and pod are its workload's, not the shim's.
       honorLabels: true
       relabelings:
-        - sourceLabels: [__meta_kubernetes_pod_node_name]
+        # Only for a shim. In the controller's metrics, `node` is the node that they are about.
+        - sourceLabels:
+            - __meta_kubernetes_pod_label_app_kubernetes_io_component
+            - __meta_kubernetes_pod_node_name
+          regex: shim;(.+)
           targetLabel: node

@@ -8,6 +8,7 @@ labels:
       app.kubernetes.io/instance: blockagent-local
 resources:
   - ../base
+  - controller.yaml
   - driver.yaml
   - rbac.yaml
   - resizer.yaml

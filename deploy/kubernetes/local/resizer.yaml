@@ -17,6 +17,18 @@ spec:
         app.kubernetes.io/component: resizer
     spec:
       serviceAccountName: blockagent-local-resizer
+      # It needs a shim's node, so it tolerates what the shim does. The first toleration that fits a
+      # taint counts, so it is still evicted from a dead node.
+      tolerations:
+        - key: node.kubernetes.io/not-ready
+          operator: Exists
+          effect: NoExecute
+          tolerationSeconds: 30
+        - key: node.kubernetes.io/unreachable
+          operator: Exists
+          effect: NoExecute
+          tolerationSeconds: 30
+        - operator: Exists
       affinity:
         podAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -24,6 +36,15 @@ spec:
               labelSelector:
                 matchLabels:
                   app.kubernetes.io/component: shim
+                  app.kubernetes.io/instance: blockagent-local
+        # No taint keeps its replacement off a dead or draining node. The evicted pod does, for as
+        # long as it is terminating there.
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/component: resizer
                   app.kubernetes.io/instance: blockagent-local
       securityContext:
         runAsNonRoot: true
