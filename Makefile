@@ -20,7 +20,8 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT))
 AS_ROOT = $(SUDO) unshare --mount --propagation private
 
 # With any other choice of packages, cargo picks other features and builds the dependencies again.
-CARGO_FLAGS = --locked --workspace --features blockagent/crash-points
+CARGO_FLAGS = --locked --workspace \
+    --features blockagent/crash-points,blockagent-controller/crash-points
 
 define install_packages
 @missing=$$(for package in $(1); do \
