@@ -1,7 +1,9 @@
-//! The HTTP server behind the agent's and the shim's metrics.
+//! The HTTP server behind each program's metrics.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +31,30 @@ pub enum Page {
     Unavailable(String),
     /// A 404, with a hint about which paths exist.
     NotFound(&'static str),
+}
+
+/// Parses `--http-endpoint`. Go programs take `:9808` for every address, so manifests are written
+/// that way.
+pub fn parse_endpoint(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = match text.strip_prefix(':') {
+        Some(port) => port.parse().ok().map(|port| (Ipv6Addr::UNSPECIFIED, port).into()),
+        None => text.to_socket_addrs().ok().and_then(|mut found| found.next()),
+    };
+    address.ok_or("write an address and a port, such as 127.0.0.1:9808, [::]:9808 or :9808")
+}
+
+/// Listens at an `--http-endpoint`.
+pub async fn bind_endpoint(address: SocketAddr) -> io::Result<TcpListener> {
+    // Every IPv6 address includes every IPv4 one. A kernel without IPv6 has only those.
+    let bound = match TcpListener::bind(address).await {
+        Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
+        }
+        bound => bound,
+    };
+    bound.map_err(|error| {
+        io::Error::other(format!("cannot listen at {address}: {error}; change --http-endpoint"))
+    })
 }
 
 /// Answers each GET or HEAD with the page at its path, for ever.

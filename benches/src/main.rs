@@ -4,6 +4,7 @@
 //! the machine falls on all alike.
 
 mod baselines;
+mod controller;
 mod copies;
 mod footprint;
 mod growth;
@@ -60,6 +61,8 @@ enum Bench {
     Growth,
     /// Runs in QEMU, and only if it is named
     Pools,
+    /// Needs the Kubernetes programs, and runs only if it is named
+    Controller,
 }
 
 /// How much work to do.
@@ -94,8 +97,9 @@ fn main() {
     for bench in Bench::value_variants() {
         let run = match bench {
             _ if !flags.only.is_empty() && !flags.only.contains(bench) => continue,
-            Bench::Pools if flags.only.is_empty() => continue,
+            Bench::Pools | Bench::Controller if flags.only.is_empty() => continue,
             Bench::Pools => pools::run,
+            Bench::Controller => controller::run,
             Bench::LifeCycle => life_cycle::run,
             Bench::FirstStage => staging::first_stage,
             Bench::AllAtOnce => staging::all_at_once,

@@ -1,9 +1,10 @@
 //! The command line.
 
 use std::convert::Infallible;
-use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use blockagent_proto::http;
 use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
 
 use crate::ebs::IgnoredFlags;
@@ -209,7 +210,7 @@ fn optional_path(text: &str) -> Result<Option<PathBuf>, Infallible> {
 }
 
 fn optional_http_endpoint(text: &str) -> Result<Option<SocketAddr>, &'static str> {
-    (!text.is_empty()).then(|| http_endpoint(text)).transpose()
+    (!text.is_empty()).then(|| http::parse_endpoint(text)).transpose()
 }
 
 fn zone(text: &str) -> Result<String, &'static str> {
@@ -218,15 +219,6 @@ fn zone(text: &str) -> Result<String, &'static str> {
 
 fn host_path(text: &str) -> Result<PathBuf, &'static str> {
     Some(endpoint(text)?).filter(|path| path.is_absolute()).ok_or("kubelet needs an absolute path")
-}
-
-/// Go programs take `:9808` for every address, so manifests are written that way.
-fn http_endpoint(text: &str) -> Result<SocketAddr, &'static str> {
-    let address = match text.strip_prefix(':') {
-        Some(port) => port.parse().ok().map(|port| (Ipv6Addr::UNSPECIFIED, port).into()),
-        None => text.to_socket_addrs().ok().and_then(|mut found| found.next()),
-    };
-    address.ok_or("write an address and a port, such as 127.0.0.1:9808, [::]:9808 or :9808")
 }
 
 fn endpoint(text: &str) -> Result<PathBuf, &'static str> {

@@ -106,6 +106,6 @@ fn an_empty_value_unsets_a_flag_as_it_does_in_the_ebs_plugin() {
 #[test]
 fn an_http_endpoint_may_leave_out_its_host() {
     for (text, address) in [(":9808", "[::]:9808"), ("[::1]:1", "[::1]:1")] {
-        assert_eq!(http_endpoint(text).unwrap().to_string(), address);
+        assert_eq!(http::parse_endpoint(text).unwrap().to_string(), address);
     }
 }

@@ -2,13 +2,12 @@
 //! scrapes these, so that the root daemon need not face the network.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use blockagent_proto::http::{self, Page};
 use blockagent_proto::v1;
-use tokio::net::TcpListener;
 
 use crate::agent::call_agent;
 use crate::driver::Driver;
@@ -29,16 +28,7 @@ pub async fn start(
     driver: Arc<Driver>,
     registrar: Arc<Registrar>,
 ) -> io::Result<()> {
-    // Every IPv6 address includes every IPv4 one. A kernel without IPv6 has only those.
-    let bound = match TcpListener::bind(address).await {
-        Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {
-            TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
-        }
-        bound => bound,
-    };
-    let listener = bound.map_err(|error| {
-        io::Error::other(format!("cannot listen at {address}: {error}; change --http-endpoint"))
-    })?;
+    let listener = http::bind_endpoint(address).await?;
     tracing::info!(address = %listener.local_addr()?, "serving HTTP");
     let page = move |path| page(path, metrics_need_tls, driver.clone(), registrar.clone());
     tokio::spawn(http::serve(listener, page));

@@ -10,7 +10,7 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Kubectl, NODE, program, wait_for};
+use super::{CONTROLLER, Kubectl, NODE, program, wait_for};
 use crate::data;
 use crate::process::command;
 
@@ -22,11 +22,13 @@ const API_SERVER: &str = "--etcd-servers=unix://etcd:1 --cert-dir=. --token-auth
     --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none
     --service-cluster-ip-range=10.96.0.0/24 --authorization-mode=Node,RBAC
     --service-account-issuer=lab --service-account-key-file=apiserver.key
-    --service-account-signing-key-file=apiserver.key --enable-priority-and-fairness=false";
+    --service-account-signing-key-file=apiserver.key --enable-priority-and-fairness=false
+    --audit-policy-file=audit-policy --audit-log-path=audit";
 const ETCD: &str = "--data-dir=etcd --unsafe-no-fsync
     --listen-client-urls=unix://etcd:1 --advertise-client-urls=unix://etcd:1
     --listen-peer-urls=unix://etcd:2";
 const CLIENT: &str = "--kubeconfig=admin --leader-elect=false --secure-port=0";
+const FAST: &str = "--kube-api-qps=1000 --kube-api-burst=1000";
 const CONTROLLERS: &str = "--root-ca-file=apiserver.crt --flex-volume-plugin-dir=flex
     --pvclaimbinder-sync-period=2s --node-monitor-grace-period=1h --node-startup-grace-period=1h";
 
@@ -49,6 +51,7 @@ impl ControlPlane {
         fs::write(dir.join("tokens"), tokens).unwrap();
         let admin = kubeconfig(&format!("127.0.0.1:{port}"), &admin_token);
         fs::write(dir.join("admin"), admin.to_string()).unwrap();
+        fs::write(dir.join("audit-policy"), audit_policy().to_string()).unwrap();
 
         let mut plane = Self { dir, port, node_token, keepers: Vec::new() };
         plane.keep("etcd", ETCD);
@@ -61,8 +64,8 @@ impl ControlPlane {
             );
             plane.admin().try_run("get --raw /readyz").status.success().then_some(())
         });
-        plane.keep("kube-controller-manager", &format!("{CLIENT} {CONTROLLERS}"));
-        plane.keep("kube-scheduler", CLIENT);
+        plane.keep("kube-controller-manager", &format!("{CLIENT} {FAST} {CONTROLLERS}"));
+        plane.keep("kube-scheduler", &format!("{CLIENT} {FAST}"));
         plane
     }
 
@@ -77,6 +80,22 @@ impl ControlPlane {
 
     pub fn admin(&self) -> Kubectl {
         Kubectl::new(self.dir.join("admin"))
+    }
+
+    /// A kubeconfig file with the token of a service account in `kube-system`.
+    pub fn kubeconfig_for(&self, account: &str) -> PathBuf {
+        let token = self.admin().system().run(&format!("create token --duration=24h {account}"));
+        let config = kubeconfig(&format!("127.0.0.1:{}", self.port), token.trim());
+        let path = self.dir.join(account);
+        fs::write(&path, config.to_string()).unwrap();
+        path
+    }
+
+    /// The audit event of each request that the controller has made.
+    pub fn controller_requests(&self) -> Vec<Value> {
+        let log = fs::read_to_string(self.dir.join("audit")).unwrap();
+        let whole_lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        whole_lines.map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     /// Kubelet's kubeconfig, and the certificate that goes beside it.
@@ -114,6 +133,16 @@ impl ControlPlane {
             }
         });
     }
+}
+
+/// A request is logged before it is served, so the log is never behind the cluster.
+fn audit_policy() -> Value {
+    let user = format!("system:serviceaccount:kube-system:{CONTROLLER}");
+    json!({
+        "apiVersion": "audit.k8s.io/v1", "kind": "Policy",
+        "omitStages": ["ResponseStarted", "ResponseComplete"],
+        "rules": [{"level": "Metadata", "users": [user]}],
+    })
 }
 
 fn token() -> String {

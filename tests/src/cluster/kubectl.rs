@@ -65,7 +65,15 @@ impl Kubectl {
 
     #[track_caller]
     pub fn create(&self, object: &Value) {
-        self.run_with_input("create --validate=false", std::slice::from_ref(object)).success();
+        self.create_all(std::slice::from_ref(object));
+    }
+
+    /// In order.
+    #[track_caller]
+    pub fn create_all(&self, objects: &[Value]) {
+        if !objects.is_empty() {
+            self.run_with_input("create --validate=false", objects).success();
+        }
     }
 
     /// A merge patch.

@@ -1,6 +1,9 @@
 //! A real Kubernetes control plane, and calls to it.
 
+pub mod objects;
+
 mod control_plane;
+mod controller;
 mod kubectl;
 mod snapshot_types;
 
@@ -9,6 +12,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 pub use self::control_plane::{ControlPlane, SERVICE_IP};
+pub use self::controller::{CONTROLLER, Controller, NodelessCluster};
 pub use self::kubectl::{Kubectl, condition};
 
 /// How long anything may take. A pod on an emulated node of a busy machine starts very slowly.

@@ -218,6 +218,7 @@ fn the_manual_lists_exactly_the_metrics_that_there_are() {
             real.extend(names(&fs::read_to_string(path).unwrap(), &["\""]));
         }
     }
+    real.extend(names(&read("controller/src/metrics.rs"), &["\""]));
     assert_eq!(names(&read("docs/metrics.md"), &["\n| `"]), real);
 
     let queries = read("deploy/grafana/blockagent.json") + &read("deploy/prometheus/alerts.yml");
