@@ -18,7 +18,7 @@ impl Copies {
     }
 
     fn claims(&self) -> Vec<Value> {
-        let copy = |index| [clone, restore][index % 2](&self.name(index), &node_of(index));
+        let copy = |index: usize| [clone, restore][index % 2](&self.name(index), &node_of(index));
         (0..COPIES).map(copy).collect()
     }
 
