@@ -10,6 +10,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod chart;
 mod claims;
 mod expansion;
 mod lab;
