@@ -238,7 +238,7 @@ fn flags_labels_and_kubelets_folder_reach_their_places() {
         "local": {"extraArgs": ["--expansion=offline"]},
         "ebs": {"extraArgs": ["--volume-attach-limit=9"]},
         "disk": {"extraArgs": ["--node-id={{ a }}: #b"]},
-        "controller": {"nodeLossGracePeriod": "90m"},
+        "controller": {"nodeLossGracePeriod": "1h30m"},
         "podMonitor": {"labels": {"release": "a"}},
         "alerts": {"labels": {"release": 2}},
         "dashboard": {"labels": {"team": "c"}},
@@ -247,7 +247,7 @@ fn flags_labels_and_kubelets_folder_reach_their_places() {
         (LOCAL, "--expansion=offline"),
         (EBS, "--volume-attach-limit=9"),
         (DISK, "--node-id={{ a }}: #b"),
-        (CONTROLLER, "--node-loss-grace-period=90m"),
+        (CONTROLLER, "--node-loss-grace-period=1h30m"),
     ] {
         let args = pod(&objects, id)["containers"][0]["args"].as_array().unwrap();
         assert!(args.contains(&flag.into()), "{id}: {args:?}");
@@ -321,7 +321,7 @@ fn a_mistyped_key_or_value_is_refused_by_name() {
         (json!({"resources": {"limits": {"memory": "1GB"}}}), "memory"),
         (json!({"controller": {"gracePeriod": "1h"}}), "gracePeriod"),
         (json!({"controller": {"nodeLossGracePeriod": 60}}), "nodeLossGracePeriod"),
-        (json!({"controller": {"nodeLossGracePeriod": "soon"}}), "nodeLossGracePeriod"),
+        (json!({"controller": {"nodeLossGracePeriod": "0s"}}), "nodeLossGracePeriod"),
         (json!({"sidecars": {"attacher": {}}}), "attacher"),
         (json!({"sidecars": {"resizer": {"tag": "v1"}}}), "tag"),
         (json!({"alerts": {"enable": true}}), "enable"),
