@@ -114,3 +114,21 @@ groups:
         annotations:
           summary: A volume was not mounted, because of what it holds
           description: The pod's events and the agent's log name the volume, and say what was found.
+
+      - alert: BlockNodeGone
+        expr: sum without (kind) (blockagent_controller_problems{reason="NodeGone"}) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $value }} objects wait for the node {{ $labels.node }}, which is gone'
+          description: Bring it back under that name, or delete its claims. Those whose StorageClass opts in are deleted after the grace period.
+
+      - alert: BlockObjectsStuck
+        expr: blockagent_controller_problems{reason!="NodeGone"} > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: 'A {{ $labels.kind }} has the problem {{ $labels.reason }}'
+          description: 'For the cause and the fix, run: kubectl get events -A --field-selector reason={{ $labels.reason }}'

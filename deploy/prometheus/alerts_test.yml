@@ -174,3 +174,27 @@ tests:
               summary: A volume was not mounted, because of what it holds
               description: The pod's events and the agent's log name the volume, and say what was found.
       - {alertname: BlockFormatRefused, eval_time: 15m}
+
+  - name: a lost node is one alert, and each other problem is its own
+    interval: 1m
+    input_series:
+      - {series: 'blockagent_controller_problems{reason="NodeGone",kind="Pod",node="a"}', values: 1+0x20}
+      - {series: 'blockagent_controller_problems{reason="NodeGone",kind="PersistentVolume",node="a"}', values: 2+0x20}
+      - {series: 'blockagent_controller_problems{reason="VolumesOnDifferentNodes",kind="Pod"}', values: 1+0x20}
+    alert_rule_test:
+      - {alertname: BlockNodeGone, eval_time: 4m}
+      - alertname: BlockNodeGone
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, reason: NodeGone, node: a}
+            exp_annotations:
+              summary: 3 objects wait for the node a, which is gone
+              description: Bring it back under that name, or delete its claims. Those whose StorageClass opts in are deleted after the grace period.
+      - {alertname: BlockObjectsStuck, eval_time: 14m}
+      - alertname: BlockObjectsStuck
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, reason: VolumesOnDifferentNodes, kind: Pod}
+            exp_annotations:
+              summary: A Pod has the problem VolumesOnDifferentNodes
+              description: 'For the cause and the fix, run: kubectl get events -A --field-selector reason=VolumesOnDifferentNodes'

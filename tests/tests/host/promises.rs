@@ -13,11 +13,12 @@ fn every_test_that_a_page_names_exists(page: &str) {
         let rust = files.filter(|path| path.extension().is_some_and(|it| it == "rs"));
         rust.map(|path| fs::read_to_string(path).unwrap()).collect()
     };
-    let [host, guest, upgrade, kubernetes, unit] = [
+    let [host, guest, upgrade, kubernetes, controller, unit] = [
         "tests/tests/host",
         "tests/tests/guest",
         "tests/tests/guest/upgrade",
         "tests/tests/kubernetes",
+        "tests/tests/controller",
         "agent/src",
     ]
     .map(source);
@@ -31,6 +32,7 @@ fn every_test_that_a_page_names_exists(page: &str) {
             Some(" (guest)") => &guest,
             Some(" (upgrade)") => &upgrade,
             Some(" (Kubernetes)") => &kubernetes,
+            Some(" (controller)") => &controller,
             Some(" (unit)") => &unit,
             _ => &host,
         };
