@@ -32,7 +32,7 @@ pub struct Runner {
     attempts: Attempts,
     reports: Reports,
     /// The kinds whose tables are not current, since when, and why.
-    unlisted: BTreeMap<Kind, (Instant, String)>,
+    stale: BTreeMap<Kind, (Instant, String)>,
 }
 
 impl Runner {
@@ -45,7 +45,7 @@ impl Runner {
             grace: Grace::new(grace_period),
             attempts: Attempts::default(),
             reports: Reports::default(),
-            unlisted: Kind::ALL.map(unread).into(),
+            stale: Kind::ALL.map(unread).into(),
         }
     }
 
@@ -65,7 +65,7 @@ impl Runner {
                 continue;
             }
             // An empty table would pass for a cluster that has lost everything.
-            let waiting = self.unlisted.values().next().map(|(_, why)| why.clone());
+            let waiting = self.stale.values().next().map(|(_, why)| why.clone());
             let has_work = waiting.is_none() && self.pass(&cluster).await;
             self.metrics.set_waiting(waiting);
             next_tick = has_work.then(|| Instant::now() + TICK);
@@ -77,12 +77,12 @@ impl Runner {
     fn take_in(&mut self, Update { kind, failure, apply }: Update, cluster: &mut Cluster) -> bool {
         let has_changed = apply(cluster);
         if let Some(why) = failure {
-            self.unlisted.entry(kind).or_insert((Instant::now(), String::new())).1 = why;
-        } else if let Some((since, _)) = self.unlisted.remove(&kind) {
+            self.stale.entry(kind).or_insert((Instant::now(), String::new())).1 = why;
+        } else if let Some((since, _)) = self.stale.remove(&kind) {
             if kind == Kind::Node && since.elapsed() > MAX_GAP {
                 self.grace.reset_all();
             }
-            if self.unlisted.is_empty() {
+            if self.stale.is_empty() {
                 let (nodes, claims) = (cluster.nodes.len(), cluster.claims.len());
                 tracing::info!(nodes, claims, "watching the cluster");
             }

@@ -136,7 +136,7 @@ impl Object for Pod {
         };
         let names = spec["volumes"].as_array()?.iter().filter_map(claim_name);
         let claims: Vec<_> = names.map(|name| Key::new(&meta.key.namespace, &name)).collect();
-        let is_waiting = text(&spec["nodeName"]).is_none() && !meta.is_deleted();
+        let is_waiting = text(&spec["nodeName"]).is_none() && !meta.is_terminating();
         let created_at = object.creation_timestamp()?.0;
         (is_waiting && !claims.is_empty()).then_some(Self { meta, created_at, claims })
     }

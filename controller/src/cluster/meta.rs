@@ -54,7 +54,7 @@ impl Meta {
         }
     }
 
-    pub fn is_deleted(&self) -> bool {
+    pub fn is_terminating(&self) -> bool {
         self.deleted_at.is_some()
     }
 }

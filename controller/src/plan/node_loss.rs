@@ -49,7 +49,7 @@ pub fn plan<'a>(
                 plan,
                 node,
                 period: &period,
-                is_final: is_grace_over(node.id),
+                is_grace_over: is_grace_over(node.id),
             });
         }
     };
@@ -94,13 +94,13 @@ struct Loss<'a, 'p> {
     node: NodeRef<'a>,
     period: &'p str,
     /// Whether the grace period is over.
-    is_final: bool,
+    is_grace_over: bool,
 }
 
 impl<'a> Loss<'a, '_> {
     fn bound_claim(&mut self, claim: &'a Claim, volume: &'a Volume) {
         let (meta, period, opts_in) = (&claim.meta, self.period, self.opts_in(&volume.class));
-        let outlook = if meta.is_deleted() {
+        let outlook = if meta.is_terminating() {
             self.remove_finalizers(meta, &CLAIM_FINALIZERS);
             if opts_in {
                 self.delete_pods(&meta.key, meta.deleted_at);
@@ -124,8 +124,8 @@ impl<'a> Loss<'a, '_> {
 
     fn unclaimed_volume(&mut self, volume: &'a Volume) {
         let meta = &volume.meta;
-        let is_doomed = meta.is_deleted() || (volume.is_released && !volume.is_retained);
-        let outlook = match is_doomed {
+        let will_be_removed = meta.is_terminating() || (volume.is_released && !volume.is_retained);
+        let outlook = match will_be_removed {
             true => self.removal(),
             false => "Bring the node back under that name, or delete this object.".to_owned(),
         };
@@ -139,9 +139,9 @@ impl<'a> Loss<'a, '_> {
         {
             return;
         }
-        if meta.is_deleted() && !volume.is_bound {
+        if meta.is_terminating() && !volume.is_bound {
             self.remove_finalizers(meta, &[VOLUME_FINALIZER]);
-        } else if is_doomed && !meta.is_deleted() {
+        } else if will_be_removed && !meta.is_terminating() {
             self.act(meta, Change::Delete, "Deleted, as its reclaim policy asks.");
         }
     }
@@ -156,7 +156,7 @@ impl<'a> Loss<'a, '_> {
     fn snapshot(&mut self, content: &'a Content, is_being_restored: bool) {
         let snapshot = self.view.cluster.snapshot_of(content).map(|snapshot| &snapshot.meta);
         let seen_by_user = snapshot.unwrap_or(&content.meta);
-        let outlook = match (seen_by_user.is_deleted(), is_being_restored) {
+        let outlook = match (seen_by_user.is_terminating(), is_being_restored) {
             (false, _) => "Bring the node back under that name, or delete this object.".to_owned(),
             (true, false) => self.removal(),
             (true, true) => {
@@ -167,8 +167,8 @@ impl<'a> Loss<'a, '_> {
 
         // The snapshot controller deletes the content, unless its policy is to retain it.
         let waiting_for_node: &[_] =
-            if content.meta.is_deleted() { &SNAPSHOT_FINALIZERS } else { &[RESTORE_FINALIZER] };
-        if snapshot.is_some_and(|it| it.is_deleted() && is_being_restored)
+            if content.meta.is_terminating() { &SNAPSHOT_FINALIZERS } else { &[RESTORE_FINALIZER] };
+        if snapshot.is_some_and(|it| it.is_terminating() && is_being_restored)
             || snapshot.is_some_and(|it| self.remove_finalizers(it, waiting_for_node))
         {
             return;
@@ -197,7 +197,7 @@ impl<'a> Loss<'a, '_> {
     fn remove_finalizers(&mut self, target: &'a Meta, names: &[&str]) -> bool {
         let finalizers = target.finalizers.iter().map(String::as_str);
         let (removed, kept): (Vec<_>, _) = finalizers.partition(|name| names.contains(name));
-        let is_held = target.is_deleted() && !removed.is_empty();
+        let is_held = target.is_terminating() && !removed.is_empty();
         if is_held {
             let done =
                 format!("Removed the finalizers that waited for it: {}.", removed.join(", "));
@@ -207,7 +207,7 @@ impl<'a> Loss<'a, '_> {
     }
 
     fn act(&mut self, target: &'a Meta, change: Change<'a>, done: &str) {
-        if self.is_final {
+        if self.is_grace_over {
             let message =
                 format!("Node {} has been gone for {} or more. {done}", self.node.id, self.period);
             self.plan.actions.push(Action { target, change, message, lost_node: Some(self.node) });

@@ -85,7 +85,7 @@ fn a_node_that_is_there_under_any_of_its_ids_loses_nothing() {
 }
 
 #[test]
-fn only_the_claim_that_is_bound_to_the_lost_volume_is_deleted() {
+fn only_the_claim_that_is_bound_to_the_lost_volume_is_terminating() {
     let several = json!([{"matchExpressions": [{"key": LOCAL_TOPOLOGY_KEY, "operator": "In", "values": ["a", "b"]}]}]);
     let cases = [
         [bound_claim("data").with(&["metadata", "uid"], "later"), volume("data", "a")],
