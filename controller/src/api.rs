@@ -139,9 +139,9 @@ impl Api {
                 return answer(objects.delete(&key.name, &unchanged)).await.map(drop);
             }
         };
-        // A claim's source never changes, and its other writers are busiest just when it is placed.
+        // A source's node never changes, and other writers are busiest just when these two are made.
         match change {
-            Change::SelectNode(_) => metadata["uid"] = json!(uid),
+            Change::SelectNode(_) | Change::AddNodeLabel(_) => metadata["uid"] = json!(uid),
             _ => metadata["resourceVersion"] = json!(version),
         }
         let patch = Patch::Merge(json!({"metadata": metadata}));

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use blockagent_proto::http::Page;
-use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 use tokio::sync::watch;
 
 use crate::plan::{Action, Problem};
@@ -13,6 +13,7 @@ pub struct Metrics {
     registry: Registry,
     problems: IntGaugeVec,
     actions: IntCounterVec,
+    ready: IntGauge,
     /// Why the controller does nothing for now, if it does not.
     waiting: watch::Sender<Option<String>>,
 }
@@ -20,23 +21,27 @@ pub struct Metrics {
 impl Metrics {
     pub fn new() -> Self {
         let build = || -> prometheus::Result<Self> {
-            let help = "Objects that have a problem, by the reason of their Event.";
+            let help = "Present problems of objects, by the reason of their Event.";
             let problems = Opts::new("blockagent_controller_problems", help);
             let problems = IntGaugeVec::new(problems, &["reason", "kind", "node"])?;
             let help =
                 "Changes that the controller has tried to make, by the reason of their Event.";
             let actions = Opts::new("blockagent_controller_actions_total", help);
             let actions = IntCounterVec::new(actions, &["reason", "kind", "result"])?;
+            let help = "1 while the controller can watch the cluster. It does nothing otherwise.";
+            let ready = IntGauge::new("blockagent_controller_ready", help)?;
             let registry = Registry::new();
+            registry.register(Box::new(ready.clone()))?;
             registry.register(Box::new(problems.clone()))?;
             registry.register(Box::new(actions.clone()))?;
             let waiting = watch::Sender::new(Some("starting".to_owned()));
-            Ok(Self { registry, problems, actions, waiting })
+            Ok(Self { registry, problems, actions, ready, waiting })
         };
         build().expect("the metrics' names are valid and distinct")
     }
 
     pub fn set_waiting(&self, why: Option<String>) {
+        self.ready.set(why.is_none().into());
         self.waiting.send_replace(why);
     }
 

@@ -7,7 +7,7 @@ use tokio::sync::mpsc::Receiver;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::api::{self, Api, Severity};
-use crate::cluster::{Cluster, Kind, Meta};
+use crate::cluster::{Cluster, Kind, Meta, Node};
 use crate::crash;
 use crate::grace::Grace;
 use crate::metrics::Metrics;
@@ -22,8 +22,6 @@ const MAX_REPORTS_IN_A_PASS: usize = 10;
 const PAUSE: Duration = Duration::from_millis(20);
 /// How often a plan that is not empty is made again though nothing has changed.
 const TICK: Duration = Duration::from_secs(1);
-/// After longer than this without a watch on nodes, one may have come and gone unseen.
-const MAX_GAP: Duration = Duration::from_secs(60);
 
 pub struct Runner {
     api: Api,
@@ -79,8 +77,8 @@ impl Runner {
         if let Some(why) = failure {
             self.stale.entry(kind).or_insert((Instant::now(), String::new())).1 = why;
         } else if let Some((since, _)) = self.stale.remove(&kind) {
-            if kind == Kind::Node && since.elapsed() > MAX_GAP {
-                self.grace.reset_all();
+            if kind == Kind::Node {
+                self.grace.missed(since.elapsed());
             }
             if self.stale.is_empty() {
                 let (nodes, claims) = (cluster.nodes.len(), cluster.claims.len());
@@ -88,18 +86,18 @@ impl Runner {
             }
         }
         if has_changed && kind == Kind::Node {
-            self.grace.reset_present(&cluster.nodes);
+            self.grace.saw(cluster.nodes.values().flat_map(Node::ids));
         }
         has_changed
     }
 
     /// Returns whether the plan had anything in it.
     async fn pass(&mut self, cluster: &Cluster) -> bool {
-        let plan = plan(cluster, self.grace.period, &|node| self.grace.is_over(node));
-        self.grace.count(&plan.lost_nodes);
+        let now = Instant::now();
+        let plan = plan(cluster, self.grace.period, &|node| self.grace.is_over(node, now));
+        self.grace.count(&plan.lost_nodes, now);
         self.metrics.set_problems(&plan.problems);
 
-        let now = Instant::now();
         self.attempts.forget_old(now);
         let due = plan.actions.iter().filter(|action| self.attempts.is_due(action, now));
         for action in due.take(MAX_ACTIONS_IN_A_PASS).collect::<Vec<_>>() {
@@ -140,10 +138,10 @@ impl Runner {
     async fn attempt(&mut self, action: &Action<'_>) -> Result<(), api::Error> {
         if let Some(node) = action.lost_node {
             if self.api.has_node(node).await? {
-                self.grace.reset(node.id);
+                self.grace.saw([node.id]);
             }
             // An earlier action of this pass may have found the node back.
-            if !self.grace.is_over(node.id) {
+            if !self.grace.is_over(node.id, Instant::now()) {
                 return Err(api::Error::Conflict);
             }
         }

@@ -124,6 +124,15 @@ groups:
           summary: '{{ $value }} objects wait for the node {{ $labels.node }}, which is gone'
           description: Bring it back under that name, or delete its claims. Those whose StorageClass opts in are deleted after the grace period.
 
+      - alert: BlockControllerNotReady
+        expr: blockagent_controller_ready == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: blockagent-controller cannot watch the cluster
+          description: Restores, clones and clean-ups wait for it. Its log gives the cause.
+
       - alert: BlockObjectsStuck
         expr: blockagent_controller_problems{reason!="NodeGone"} > 0
         for: 15m

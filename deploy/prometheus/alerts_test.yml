@@ -198,3 +198,18 @@ tests:
             exp_annotations:
               summary: A Pod has the problem VolumesOnDifferentNodes
               description: 'For the cause and the fix, run: kubectl get events -A --field-selector reason=VolumesOnDifferentNodes'
+
+  - name: a controller that cannot watch the cluster
+    interval: 1m
+    input_series:
+      - {series: blockagent_controller_ready, values: 0+0x12 1}
+    alert_rule_test:
+      - {alertname: BlockControllerNotReady, eval_time: 9m}
+      - alertname: BlockControllerNotReady
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: blockagent-controller cannot watch the cluster
+              description: Restores, clones and clean-ups wait for it. Its log gives the cause.
+      - {alertname: BlockControllerNotReady, eval_time: 13m}

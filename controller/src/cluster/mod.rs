@@ -72,7 +72,9 @@ impl Cluster {
     /// The claims of our classes that still need a volume.
     pub fn pending_claims(&self) -> impl Iterator<Item = &Claim> {
         self.claims.values().filter(|claim| {
-            claim.volume.is_none() && !claim.meta.is_terminating() && self.class(&claim.class).is_some()
+            claim.volume.is_none()
+                && !claim.meta.is_terminating()
+                && self.class(&claim.class).is_some()
         })
     }
 

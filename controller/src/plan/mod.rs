@@ -6,12 +6,14 @@ mod node_loss;
 mod placement;
 #[cfg(test)]
 mod tests;
+mod view;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
-use crate::cluster::{Cluster, Key, Meta, Node, Pod};
+use self::view::View;
+use crate::cluster::{Cluster, Meta, Node};
 
 #[derive(Default)]
 pub struct Plan<'a> {
@@ -102,48 +104,6 @@ impl<'a> Plan<'a> {
 
 impl NodeRef<'_> {
     pub fn is(self, node: &Node) -> bool {
-        node.ids().any(|id| id == self.id)
-            || (node.label.is_none() && self.name == Some(&node.name))
-    }
-}
-
-/// The cluster, with the indexes that one plan needs.
-struct View<'a> {
-    cluster: &'a Cluster,
-    nodes_by_id: HashMap<&'a str, &'a Node>,
-    pods_by_claim: HashMap<&'a Key, Vec<&'a Pod>>,
-}
-
-impl<'a> View<'a> {
-    fn new(cluster: &'a Cluster) -> Self {
-        let nodes = || cluster.nodes.values();
-        let mut nodes_by_id: HashMap<_, _> =
-            nodes().flat_map(|node| node.ids().map(move |id| (id, node))).collect();
-        // Where one node's label is another's name, the scheduler goes by the label.
-        nodes_by_id.extend(nodes().filter_map(|node| Some((node.label.as_deref()?, node))));
-        let mut pods_by_claim = HashMap::<_, Vec<_>>::new();
-        for pod in cluster.pods.values() {
-            pod.claims.iter().for_each(|claim| pods_by_claim.entry(claim).or_default().push(pod));
-        }
-        Self { cluster, nodes_by_id, pods_by_claim }
-    }
-
-    fn node(&self, id: &str) -> Option<&'a Node> {
-        self.nodes_by_id.get(id).copied()
-    }
-
-    /// The id stands in for the name of a node that is gone. They are nearly always the same.
-    fn node_name(&self, id: &'a str) -> &'a str {
-        self.node(id).map_or(id, |node| &node.name)
-    }
-
-    fn is_gone(&self, node: NodeRef) -> bool {
-        let named = || node.name.and_then(|name| self.cluster.nodes.get(&Key::global(name)));
-        self.node(node.id).is_none() && !named().is_some_and(|named| node.is(named))
-    }
-
-    /// The pods that use this claim and have no node.
-    fn waiting_pods(&self, claim: &Key) -> impl Iterator<Item = &'a Pod> {
-        self.pods_by_claim.get(claim).into_iter().flatten().copied()
+        node.ids().any(|id| id == self.id) || self.name == Some(&node.name)
     }
 }

@@ -8,13 +8,12 @@
 //! Each step waits for the grace period. The volume goes last, because it alone says that the
 //! claim was on the lost node. For the same reason a snapshot goes before its content.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
 use super::{Action, Change, NodeRef, Plan, View};
-use crate::cluster::{Claim, Content, Key, Meta, ON_NODE_LOSS, OnNodeLoss, Source, Volume};
+use crate::cluster::{Claim, Content, Key, Meta, ON_NODE_LOSS, OnNodeLoss, Volume};
 
 // These are the finalizers that wait, directly or not, for a sidecar on the node. Kubernetes' own
 // and any others are left to their owners.
@@ -61,20 +60,14 @@ pub fn plan<'a>(
             None => loss.unclaimed_volume(volume),
         });
     }
-    let mut being_restored = HashSet::new();
     for claim in cluster.pending_claims() {
-        match (&claim.source, &claim.selected_node) {
-            (Some(Source::Snapshot(snapshot)), _) => _ = being_restored.insert(snapshot),
-            (None, Some(id)) => {
-                if_lost(NodeRef { id, name: None }, &|loss| loss.pending_claim(claim))
-            }
-            _ => {}
+        if let (None, Some(id)) = (&claim.source, &claim.selected_node) {
+            if_lost(NodeRef { id, name: None }, &|loss| loss.pending_claim(claim));
         }
     }
     for content in cluster.contents.values() {
         if let Some(id) = &content.node {
-            let is_being_restored = being_restored.contains(&content.snapshot);
-            if_lost(NodeRef { id, name: None }, &|loss| loss.snapshot(content, is_being_restored));
+            if_lost(NodeRef { id, name: None }, &|loss| loss.snapshot(content));
         }
     }
     for class in cluster.classes.values() {
@@ -100,7 +93,11 @@ struct Loss<'a, 'p> {
 impl<'a> Loss<'a, '_> {
     fn bound_claim(&mut self, claim: &'a Claim, volume: &'a Volume) {
         let (meta, period, opts_in) = (&claim.meta, self.period, self.opts_in(&volume.class));
-        let outlook = if meta.is_terminating() {
+        let clone = self.view.pending_copy_of(meta).filter(|_| opts_in || meta.is_terminating());
+        let outlook = if let Some(clone) = clone {
+            // A clone names its source, and so would be made from the empty claim that replaces it.
+            held_by(clone)
+        } else if meta.is_terminating() {
             self.remove_finalizers(meta, &CLAIM_FINALIZERS);
             if opts_in {
                 self.delete_pods(&meta.key, meta.deleted_at);
@@ -110,7 +107,10 @@ impl<'a> Loss<'a, '_> {
             let why =
                 format!("Deleted, as StorageClass {} asks with {ON_NODE_LOSS}.", volume.class);
             self.act(meta, Change::Delete, &why);
-            format!("After {period} the claim and its pods are deleted, as its StorageClass asks.")
+            format!(
+                "Once the node has been gone for {period}, the claim and its pods are deleted, as \
+                 its StorageClass asks."
+            )
         } else {
             "Bring the node back under that name. Or, to give up the data and start afresh, \
              delete the claim and then its pods."
@@ -148,32 +148,33 @@ impl<'a> Loss<'a, '_> {
 
     /// It was scheduled there, but has no volume yet and so nothing to lose.
     fn pending_claim(&mut self, claim: &'a Claim) {
-        let outlook = format!("After {} the scheduler may choose another node.", self.period);
+        let outlook =
+            format!("Once the node has been gone for {}, another is chosen.", self.period);
         self.report(&claim.meta, "The volume that is to be made", &outlook);
         self.act(&claim.meta, Change::UnselectNode, "The scheduler may choose another node.");
     }
 
-    fn snapshot(&mut self, content: &'a Content, is_being_restored: bool) {
+    fn snapshot(&mut self, content: &'a Content) {
         let snapshot = self.view.cluster.snapshot_of(content).map(|snapshot| &snapshot.meta);
         let seen_by_user = snapshot.unwrap_or(&content.meta);
-        let outlook = match (seen_by_user.is_terminating(), is_being_restored) {
-            (false, _) => "Bring the node back under that name, or delete this object.".to_owned(),
-            (true, false) => self.removal(),
-            (true, true) => {
-                "A pending claim is to be restored from it. Delete that claim too.".to_owned()
+        // A content that is deleted by itself waits for its snapshot, on any node.
+        let outlook = if !seen_by_user.is_terminating() {
+            "Bring the node back under that name, or delete this object.".to_owned()
+        } else if let Some(restore) = self.view.pending_copy_of(seen_by_user) {
+            held_by(restore)
+        } else {
+            // The snapshot controller deletes the content, unless its policy is to retain it.
+            let waiting_for_node: &[_] = match content.meta.is_terminating() {
+                true => &SNAPSHOT_FINALIZERS,
+                false => &[RESTORE_FINALIZER],
+            };
+            if !snapshot.is_some_and(|snapshot| self.remove_finalizers(snapshot, waiting_for_node))
+            {
+                self.remove_finalizers(&content.meta, &[CONTENT_FINALIZER]);
             }
+            self.removal()
         };
         self.report(seen_by_user, "The snapshot", &outlook);
-
-        // The snapshot controller deletes the content, unless its policy is to retain it.
-        let waiting_for_node: &[_] =
-            if content.meta.is_terminating() { &SNAPSHOT_FINALIZERS } else { &[RESTORE_FINALIZER] };
-        if snapshot.is_some_and(|it| it.is_terminating() && is_being_restored)
-            || snapshot.is_some_and(|it| self.remove_finalizers(it, waiting_for_node))
-        {
-            return;
-        }
-        self.remove_finalizers(&content.meta, &[CONTENT_FINALIZER]);
     }
 
     fn opts_in(&self, class: &str) -> bool {
@@ -181,7 +182,7 @@ impl<'a> Loss<'a, '_> {
     }
 
     fn removal(&self) -> String {
-        format!("After {} this object is removed without the node.", self.period)
+        format!("Once the node has been gone for {}, this object is removed.", self.period)
     }
 
     /// Returns whether there are any. A later pod is spared: it may be a replacement that waits for
@@ -220,4 +221,8 @@ impl<'a> Loss<'a, '_> {
             format!("{what} is on node {node}, which is no longer in the cluster. {outlook}");
         self.plan.report(target, "NodeGone", node, message);
     }
+}
+
+fn held_by(copy: &Claim) -> String {
+    format!("It is kept for as long as it is the source of {}. Delete that claim.", copy.meta)
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use blockagent_proto::size::Size;
 
 use super::{Action, Change, Plan, View};
-use crate::cluster::{Claim, Pod};
+use crate::cluster::{Claim, Meta, Node, Pod};
 
 pub fn plan<'a>(view: &View<'a>, plan: &mut Plan<'a>) {
     let cluster = view.cluster;
@@ -17,9 +17,13 @@ pub fn plan<'a>(view: &View<'a>, plan: &mut Plan<'a>) {
     }
     for claim in cluster.pending_claims() {
         let room = room.get(claim.class.as_str());
-        match cluster.source_node(claim) {
-            Some(node) => place(view, claim, node, room, plan),
-            None => check_pool(view, claim, room, plan),
+        match (cluster.source_node(claim), &claim.selected_node) {
+            (Some(node), _) => place(view, claim, node, room, plan),
+            // The source has been deleted, and no provisioner is left there to say so.
+            (None, Some(node)) if claim.source.is_some() && view.node(node).is_none() => {
+                report_gone(claim, node, plan);
+            }
+            (None, _) => check_pool(view, claim, room, plan),
         }
     }
     for pod in cluster.pods.values() {
@@ -27,8 +31,8 @@ pub fn plan<'a>(view: &View<'a>, plan: &mut Plan<'a>) {
     }
 }
 
-/// No other node can serve the claim, so it is sent even to one that cannot do so now. There it
-/// waits, where it would otherwise go round every node in the cluster.
+/// No other node can serve the claim, so it is sent even to one that cannot do so now. A full
+/// node releases it again, and so each placement there is another try.
 fn place<'a>(
     view: &View<'a>,
     claim: &'a Claim,
@@ -46,19 +50,9 @@ fn place<'a>(
             lost_node: None,
         });
     }
-    let Some(node) = view.node(id) else {
-        let message = format!(
-            "The source is on node {name}, which is no longer in the cluster. Bring the node back \
-             under that name, or delete this claim and use another source."
-        );
-        return plan.report(target, "SourceNodeGone", id, message);
-    };
+    let Some(node) = view.node(id) else { return report_gone(claim, id, plan) };
     if node.is_cordoned {
-        let message = format!(
-            "The source is on node {name}, which is cordoned, and no other node can run this \
-             claim's pod. To let it start, run: kubectl uncordon {name}"
-        );
-        plan.report(target, "SourceNodeCordoned", id, message);
+        report_cordoned(target, claim, node, id, plan);
     }
     let free = room.and_then(|room| node.ids().find_map(|id| room.get(id)));
     if free.is_some_and(|&free| free < claim.bytes) {
@@ -70,6 +64,30 @@ fn place<'a>(
         );
         plan.report(target, "SourceNodeFull", id, message);
     }
+}
+
+fn report_gone<'a>(claim: &'a Claim, id: &'a str, plan: &mut Plan<'a>) {
+    let message = format!(
+        "The source was on node {id}, which is no longer in the cluster. Bring the node back under \
+         that name, or delete this claim and use another source."
+    );
+    plan.report(&claim.meta, "SourceNodeGone", id, message);
+}
+
+fn report_cordoned<'a>(
+    target: &'a Meta,
+    claim: &Claim,
+    node: &Node,
+    id: &'a str,
+    plan: &mut Plan<'a>,
+) {
+    let message = format!(
+        "Claim {claim} has to be on its source's node, {node}, which is cordoned. To let a pod use \
+         it, run: kubectl uncordon {node}",
+        claim = claim.meta.key.name,
+        node = node.name
+    );
+    plan.report(target, "SourceNodeCordoned", id, message);
 }
 
 /// A node that lacks a pool reports no room in it, so the scheduler calls a mistyped name "not
@@ -96,14 +114,22 @@ fn check_pool<'a>(
 
 fn check_pod<'a>(view: &View<'a>, pod: &'a Pod, plan: &mut Plan<'a>) {
     let cluster = view.cluster;
-    let mut places = pod.claims.iter().filter_map(|key| {
+    let with_node = |key| {
         let claim = cluster.claims.get(key)?;
-        let node = match claim.volume {
+        let id = match claim.volume {
             Some(_) => &cluster.volume_of(claim)?.node,
             None => cluster.class(&claim.class).and(cluster.source_node(claim))?,
         };
-        Some((&key.name, view.node_name(node)))
-    });
+        Some((claim, id))
+    };
+    let claims = Vec::from_iter(pod.claims.iter().filter_map(with_node));
+    // A cordon stops no provisioner, so the claim is soon bound and only the pod is left waiting.
+    if let Some(&(claim, id)) = claims.iter().find(|(claim, _)| claim.source.is_some())
+        && let Some(node) = view.node(id).filter(|node| node.is_cordoned)
+    {
+        report_cordoned(&pod.meta, claim, node, id, plan);
+    }
+    let mut places = claims.iter().map(|(claim, id)| (&claim.meta.key.name, view.node_name(id)));
     let Some((claim, node)) = places.next() else { return };
     if let Some((other_claim, other_node)) = places.find(|(_, other)| *other != node) {
         let message = format!(

@@ -17,7 +17,8 @@ pub struct NodelessCluster {
     pub kubectl: Kubectl,
     pub control_plane: ControlPlane,
     arguments: Vec<String>,
-    kubeconfig: PathBuf,
+    /// The controller's.
+    pub kubeconfig: PathBuf,
 }
 
 pub struct Controller {

@@ -5,5 +5,6 @@
 
 mod node_loss;
 mod placement;
+mod proxy;
 mod start_up;
 mod support;

@@ -5,6 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use rustix::process::Signal;
 
+use crate::proxy::Proxy;
 use crate::support::*;
 
 /// One of each thing that can wait for a node, on the node `lost`, which is not in the cluster.
@@ -97,10 +98,10 @@ fn a_lost_node_is_reported_and_then_cleaned_up_with_every_right_of_the_role() {
     let reports: [(&str, &[&str]); 7] = [
         ("pod/db-0", &["data-db-0", "node lost", "delete the claim"]),
         ("pvc/data-db-0", &["bring the node back"]),
-        ("pod/cache-0", &["after 1h", "deleted"]),
-        ("pvc/data-cache-0", &["after 1h", "deleted"]),
-        ("pv/pv-deleted", &["after 1h", "removed"]),
-        ("volumesnapshot/deleted", &["after 1h", "removed"]),
+        ("pod/cache-0", &["gone for 1h", "deleted"]),
+        ("pvc/data-cache-0", &["gone for 1h", "deleted"]),
+        ("pv/pv-deleted", &["gone for 1h", "removed"]),
+        ("volumesnapshot/deleted", &["gone for 1h", "removed"]),
         ("volumesnapshot/kept", &["bring the node back"]),
     ];
     reports
@@ -190,31 +191,48 @@ fn a_node_that_is_not_ready_or_returns_in_time_keeps_its_claims() {
     let kubectl = &cluster.kubectl;
     kubectl.install_snapshot_types();
     let unreachable = json!([{"type": "Ready", "status": "Unknown"}]);
-    let objects = [
-        [disposable_class(), node("sick").with(&["status", "conditions"], unreachable)],
-        volume_and_claim("on-sick", DISPOSABLE, "sick"),
-        [node("back"), node("unseen")],
-        volume_and_claim("on-back", DISPOSABLE, "back"),
-        volume_and_claim("on-unseen", DISPOSABLE, "unseen"),
-    ];
-    kubectl.create_all(&objects.concat());
+    kubectl.create_all(&[
+        disposable_class(),
+        node("back"),
+        node("sick").with(&["status", "conditions"], unreachable),
+    ]);
+    for name in ["back", "sick", "unseen"] {
+        kubectl.create_all(&volume_and_claim(&format!("on-{name}"), DISPOSABLE, name));
+    }
     wait_until_bound(kubectl);
-    let mut controller = cluster.controller("10s");
-    let is_reported = |controller: &Controller, node| controller.problems(&[("node", node)]) == 1;
 
-    kubectl.delete("node/back node/unseen");
-    wait_until("both losses to be seen", || {
-        is_reported(&controller, "back") && is_reported(&controller, "unseen")
+    let controller = cluster.controller("1h");
+    let is_reported = || controller.problems(&[("node", "back")]) == 1;
+    for _ in 0..2 {
+        kubectl.delete("node/back");
+        wait_until("the loss to be seen", is_reported);
+        kubectl.create(&node("back"));
+        wait_until("the return to be seen", || !is_reported());
+    }
+    assert_eq!(controller.process.log().matches(r#"period starts node="back""#).count(), 2);
+    drop(controller);
+
+    // While it may not ask for the node, the controller cannot take a step, though one is due.
+    let role = format!("clusterrole/{CONTROLLER}");
+    let rules = kubectl.get(&role)["rules"].take();
+    let without_get: Value =
+        serde_json::from_str(&rules.to_string().replace(r#""get","#, "")).unwrap();
+    kubectl.patch(&role, json!({"rules": without_get}));
+    let proxy = Proxy::start(&cluster.kubeconfig);
+    let mut command = cluster.controller_command("1s");
+    let controller = Controller::start(command.arg("--kubeconfig").arg(&proxy.kubeconfig));
+    let has_logged = |text| controller.process.log().contains(text);
+    wait_until("a step to be due", || {
+        has_logged("cannot change PersistentVolumeClaim default/on-unseen")
     });
-    kubectl.create(&node("back"));
-    wait_until("the return to be seen", || !is_reported(&controller, "back"));
-
-    // The other returns, and its period runs out, while the controller cannot look.
-    controller.process.signal(Signal::STOP);
+    // Its watch never tells it of this return.
+    proxy.stall_open_connections();
     kubectl.create(&node("unseen"));
-    std::thread::sleep(std::time::Duration::from_secs(10));
-    controller.process.signal(Signal::CONT);
+    kubectl.patch(&role, json!({"rules": rules}));
+    wait_until("the controller to ask", || has_logged(r#"is back node="unseen""#));
+    drop(controller);
 
+    let _controller = cluster.controller("1s");
     outlast_a_grace_period(kubectl);
     assert_eq!(BTreeSet::from_iter(changed(&cluster)), ["content-witness".into()].into());
     assert_eq!(names(kubectl, "pvc"), ["on-back", "on-sick", "on-unseen"]);

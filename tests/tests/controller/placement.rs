@@ -124,13 +124,17 @@ fn what_keeps_a_claim_pending_is_explained_in_events() {
     expect_event(kubectl, "pod/torn", "VolumesOnDifferentNodes", &["from-cordoned", "node full"]);
     expect_event(kubectl, "pvc/mistyped", "NoMatchingPool", &[r#"pool: "fsat""#]);
 
+    kubectl.create(&volume("from-cordoned", CLASS, "cordoned"));
+    kubectl.watch("pvc", "from-cordoned", |claim| claim["status"]["phase"] == "Bound");
+    kubectl.create(&pod("waiting", &["from-cordoned"]));
+    expect_event(kubectl, "pod/waiting", "SourceNodeCordoned", &["from-cordoned", "uncordon"]);
+
     // As a full node's provisioner does.
     kubectl.run(&format!("annotate pvc/from-full {SELECTED_NODE}-"));
     kubectl.watch("pvc", "from-full", |claim| selected_node(claim) == Some("full"));
 
-    let cordoned =
-        [("reason", "SourceNodeCordoned"), ("kind", "PersistentVolumeClaim"), ("node", "cordoned")];
-    assert_eq!(controller.problems(&cordoned), 1);
+    let cordoned = [("reason", "SourceNodeCordoned"), ("kind", "Pod"), ("node", "cordoned")];
+    assert_eq!(controller.problems(&cordoned), 2);
     kubectl.run("uncordon cordoned");
     wait_until("the problem to end", || controller.problems(&cordoned) == 0);
 

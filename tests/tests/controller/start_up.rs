@@ -1,7 +1,7 @@
 //! A controller that is set up wrongly.
 
 use blockagent_tests::process::{built_program, command};
-use blockagent_tests::{Output, http_get};
+use blockagent_tests::{Metrics, Output, http_get};
 
 use crate::support::*;
 
@@ -41,9 +41,13 @@ fn a_controller_that_cannot_see_the_nodes_does_not_take_them_for_lost() {
     wait_until("the controller to try again", || tries() >= 3);
     let (status, why) = http_get(controller.address, "/healthz");
     assert_eq!((status, controller.problems(&[])), (503, 0));
+    let address = controller.address;
+    let ready = || Metrics::scrape(address).value("blockagent_controller_ready", &[]);
+    assert_eq!(ready(), Some(0.0));
     assert_mentions(&why, &["cannot watch nodes", "ClusterRole blockagent-controller"]);
 
     kubectl.patch(&role, json!({"rules": rules}));
     controller.wait_until_ready();
+    assert_eq!(ready(), Some(1.0));
     assert!(kubectl.get("pvc/data")["metadata"]["deletionTimestamp"].is_null());
 }

@@ -72,6 +72,7 @@ fn a_node_that_is_there_under_any_of_its_ids_loses_nothing() {
         (node(&long), id::for_node(&long)),
         // It has registered again, and its shim has not yet.
         (node("selected"), "custom-id".into()),
+        (node_with_id("selected", "new-id"), "custom-id".into()),
     ];
     for (node, id) in cases {
         let objects = [
@@ -173,10 +174,11 @@ fn a_deleted_snapshot_is_let_go_before_its_content() {
     let kept = || content("s", Some("a")).with(&["metadata", "finalizers"], [CONTENT]);
     let deleted = || kept().deleted(&[CONTENT]);
     let restore = copy("restore", Kind::Snapshot, "s").selected("a");
-    let cases: [(&[Value], &[&str]); 6] = [
+    let cases: [(&[Value], &[&str]); 7] = [
         (&[snapshot("s").with(&["metadata", "finalizers"], [SNAPSHOT, RESTORE]), kept()], &[]),
         (&[snapshot("s").deleted(&[SNAPSHOT, RESTORE]), deleted()], &["s: KeepFinalizers([])"]),
         (&[snapshot("s").deleted(&["theirs"]), deleted()], &["content-s: KeepFinalizers([])"]),
+        (&[snapshot("s"), deleted()], &[]),
         (&[deleted()], &["content-s: KeepFinalizers([])"]),
         (&[snapshot("s").deleted(&[RESTORE]), kept()], &["s: KeepFinalizers([])"]),
         (&[snapshot("s").deleted(&[SNAPSHOT]), deleted(), class(), restore], &[]),
@@ -184,4 +186,22 @@ fn a_deleted_snapshot_is_let_go_before_its_content() {
     for (index, (objects, wanted)) in cases.into_iter().enumerate() {
         assert_eq!(done_after_grace(objects), wanted, "case {index}");
     }
+}
+
+#[test]
+fn the_source_of_a_pending_clone_is_kept() {
+    let cloning = "provisioner.storage.kubernetes.io/cloning-protection";
+    for source in [bound_claim("data"), bound_claim("data").deleted(&[cloning])] {
+        let clone = copy("clone", Kind::Claim, "data").selected("a");
+        let objects = [opted_in(), source, volume("data", "a"), clone];
+        assert_eq!(lines(&objects, true, true), ["clone: SourceNodeGone", "data: NodeGone"]);
+    }
+}
+
+#[test]
+fn a_node_with_its_own_id_is_back_for_all_of_its_volumes_before_it_has_its_label() {
+    let unclaimed = volume("old", "custom-id").with(&["status", "phase"], "Released");
+    let objects =
+        [node("a"), bound_claim("data").selected("a"), volume("data", "custom-id"), unclaimed];
+    assert_eq!(lines(&objects, true, true), NOTHING);
 }

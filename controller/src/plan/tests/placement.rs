@@ -125,3 +125,18 @@ fn a_pool_that_no_node_has_is_reported() {
     assert_eq!(planned(&[named, claim("new")]), NOTHING);
     assert_eq!(planned(&[class(), claim("new"), room("a", "0")]), NOTHING);
 }
+
+#[test]
+fn a_cordon_is_reported_on_the_pod_once_the_copy_is_made() {
+    let cordoned = node("a").with(&["spec", "unschedulable"], true);
+    let made = clone().with(&["spec", "volumeName"], "pv-clone");
+    let pods = [pod("web", &["clone"]), pod("drained", &["data"])];
+    let plan = with_sources(&[&[cordoned, made, volume("clone", "a")], &pods[..]].concat());
+    assert_eq!(plan, ["web: SourceNodeCordoned"]);
+}
+
+#[test]
+fn a_copy_left_on_a_lost_node_is_still_reported_once_its_source_is_deleted() {
+    assert_eq!(planned(&[class(), clone().selected("a")]), ["clone: SourceNodeGone"]);
+    assert_eq!(planned(&[class(), clone().selected("a"), node("a")]), NOTHING);
+}
