@@ -1,10 +1,14 @@
-# make package   builds a Debian package and an RPM, in target/package
-# make install   installs beneath PREFIX, and beneath DESTDIR if that is set
+# make package     builds a Debian package and an RPM, in target/package
+# make install     installs beneath PREFIX, and beneath DESTDIR if that is set
+# make uninstall   removes that again, given the same PREFIX and DESTDIR; volumes stay
 
 PREFIX ?= /usr/local
 PACKAGING_PACKAGES = binutils help2man rpm
 
-.PHONY: install package
+# The tests of persistent mounts have systemd read their units.
+TEST_PACKAGES += systemd
+
+.PHONY: install uninstall package
 
 package: build
 	$(call install_packages,$(PACKAGING_PACKAGES))
@@ -16,3 +20,6 @@ install: $(if $(shell command -v cargo),build)
 	$(call install_packages,help2man)
 	$(if $(DESTDIR),,sh packaging/check-uid.sh)
 	$(if $(DESTDIR),,$(SUDO)) packaging/install.sh "$(TARGET_DIR)/release" "$(PREFIX)" "$(DESTDIR)"
+
+uninstall:
+	$(if $(DESTDIR),,$(SUDO)) packaging/uninstall.sh "$(PREFIX)" "$(DESTDIR)"

@@ -25,6 +25,11 @@ impl Agent {
         Self { socket: socket.to_owned(), client: blockagent_proto::client(socket) }
     }
 
+    /// The socket's path, the same however the user spelt it.
+    pub fn real_socket(&self) -> String {
+        self.socket.canonicalize().as_ref().unwrap_or(&self.socket).to_string_lossy().into_owned()
+    }
+
     /// Sends `request` through `rpc`, such as `Client::stage_volume`.
     pub async fn call<Q, R>(
         &self,

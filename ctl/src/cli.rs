@@ -6,6 +6,8 @@ use std::time::Duration;
 use blockagent_proto::{DEFAULT_POOL, size};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::orphans;
+
 /// Inspect and manage this node's block volumes through blockagent
 #[derive(Debug, Parser)]
 #[command(
@@ -75,7 +77,11 @@ pub enum Verb {
     #[command(after_help = "Examples:
   blockctl mount data
   blockctl mount vol-0a1b2c3d4e5f6a7b8 /mnt/blockagent/old --read-only
-  blockctl mount raw --block")]
+  blockctl mount raw --block
+  blockctl mount data --persist
+
+--persist names a systemd unit. A service that uses the volume gives that name
+in both BindsTo= and After=.")]
     Mount(Mount),
     /// Grow a volume and its filesystem
     #[command(after_help = "Examples:
@@ -96,18 +102,36 @@ pub enum Verb {
         /// Only this one
         volume: Option<String>,
     },
-    /// Unmount a volume, keeping its data
+    /// Unmount a volume, keeping its data; this ends a persistent mount, and stops what depends on it
     #[command(visible_alias = "umount", after_help = "Example:\n  blockctl unmount data")]
     Unmount {
         volume: String,
         /// Only this mount. A pod's mount is undone only if it is named here
         path: Option<PathBuf>,
+        /// For a persistent mount's own unit: leave the unit in place
+        #[arg(long, hide = true)]
+        from_unit: bool,
     },
     /// Delete a pool volume or a snapshot, and its data
     #[command(after_help = "Example:\n  blockctl delete data")]
     Delete {
         /// The volume or snapshot
         name: String,
+        /// Do not ask first, as is done on a terminal for a volume that was made for a claim
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// List the volumes and snapshots that Kubernetes made here and no longer knows; deletes nothing
+    #[command(after_help = "Examples:
+  kubectl get pv,volumesnapshotcontent -o json | blockctl orphans
+  blockctl orphans cluster.json --json")]
+    Orphans {
+        /// kubectl's whole list, as JSON; - is standard input
+        #[arg(default_value = "-")]
+        file: PathBuf,
+        /// Accept a list with no object of this kind, because the cluster really has none
+        #[arg(long, value_name = "KIND", value_delimiter = ',', ignore_case = true)]
+        cluster_has_no: Vec<orphans::Kind>,
     },
     /// Take a snapshot of a pool volume
     #[command(after_help = "Example:\n  blockctl snapshot data monday")]
@@ -240,6 +264,12 @@ pub struct Mount {
     /// A disk's partition, rather than all of it
     #[arg(long, value_name = "NUMBER")]
     pub partition: Option<u32>,
+    /// Mount it again at each boot, through a systemd unit that others can depend on
+    #[arg(long)]
+    pub persist: bool,
+    /// For a persistent mount's own unit: take only an id, and wait for its disk or pool
+    #[arg(long, hide = true, conflicts_with = "persist")]
+    pub from_unit: bool,
 }
 
 #[derive(Debug, Args)]

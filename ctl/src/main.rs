@@ -1,4 +1,4 @@
-//! `blockctl`, the operator's command line. It does everything through the agent's socket.
+//! `blockctl`, the operator's command line. It works on volumes only through the agent's socket.
 
 #![forbid(unsafe_code)]
 
@@ -6,7 +6,9 @@ mod agent;
 mod cli;
 mod error;
 mod man_page;
+mod orphans;
 mod output;
+mod persist;
 mod resolve;
 mod top;
 mod verbs;

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
 use std::{fmt, fs, io};
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -171,7 +171,8 @@ impl ConfinedPath {
         }
     }
 
-    /// Removes an empty folder or an empty regular file, and returns whether it did.
+    /// Removes an empty folder or an empty regular file, and returns whether it did. One that is
+    /// immutable stays: that is how a persistent mount keeps writes off the disk beneath it.
     pub fn remove_if_empty(&self) -> Result<bool, Failure> {
         let remove = || {
             let stat = rustix::fs::statat(&self.parent, &self.name, AtFlags::SYMLINK_NOFOLLOW)?;
@@ -184,8 +185,14 @@ impl ConfinedPath {
         };
         match remove() {
             Err(Errno::NOENT | Errno::NOTEMPTY | Errno::EXIST) => Ok(false),
+            Err(Errno::PERM) if self.is_immutable() => Ok(false),
             removed => removed.doing(format_args!("remove {self}")),
         }
+    }
+
+    fn is_immutable(&self) -> bool {
+        rustix::fs::statx(&self.parent, &self.name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+            .is_ok_and(|stat| stat.stx_attributes.contains(StatxAttributes::IMMUTABLE))
     }
 
     fn make(&self, point_type: MountPointType) -> io::Result<bool> {

@@ -2,6 +2,7 @@
 
 pub mod json;
 pub mod names;
+pub mod orphans;
 pub mod pools;
 pub mod quote;
 pub mod table;

@@ -20,7 +20,7 @@ fn text_if(condition: bool, text: &str) -> &str {
     if condition { text } else { "" }
 }
 
-fn age(unix_seconds: i64) -> String {
+pub(super) fn age(unix_seconds: i64) -> String {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     match now.saturating_sub(unix_seconds.unsigned_abs()) {
         _ if unix_seconds == 0 => String::new(),

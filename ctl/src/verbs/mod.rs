@@ -2,10 +2,13 @@
 
 mod inspect;
 mod mount;
+mod orphans;
+mod persist;
 mod pool;
 mod repair;
 mod sizes;
 mod trim;
+mod unmount;
 
 use std::io::{self, Write};
 
@@ -56,11 +59,14 @@ impl Session {
                 self.create(new, &cli::Access::default(), Some(from)).await
             }
             Verb::Snapshot { volume, name } => self.snapshot(&volume, &name).await,
-            Verb::Delete { name } => self.delete(&name).await,
+            Verb::Delete { name, yes } => self.delete(&name, yes).await,
+            Verb::Orphans { file, cluster_has_no } => self.orphans(&file, &cluster_has_no).await,
             Verb::Mount(mount) => self.mount(mount).await,
             Verb::Grow { volume, size, retry } => self.grow(&volume, size, retry).await,
             Verb::Trim { volume } => self.trim(volume.as_deref()).await,
-            Verb::Unmount { volume, path } => self.unmount(&volume, path.as_deref()).await,
+            Verb::Unmount { volume, path, from_unit } => {
+                self.unmount(&volume, path.as_deref(), from_unit).await
+            }
             Verb::Wipe(repair) => self.repair(repair::Kind::Wipe, &repair).await,
             Verb::Forget(repair) => self.repair(repair::Kind::Forget, &repair).await,
             Verb::AcceptPool { name, confirmation } => self.accept_pool(&name, &confirmation).await,

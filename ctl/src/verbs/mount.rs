@@ -1,4 +1,4 @@
-//! Mounting, growing and unmounting by hand.
+//! Mounting and growing by hand.
 //!
 //! A filesystem is staged at the user's path and not published. Raw block is staged with no path,
 //! which kubelet never does, and published at the user's path.
@@ -10,52 +10,85 @@ use blockagent_proto::v1::access::Type;
 use blockagent_proto::{Client, v1};
 use serde_json::json;
 
+use super::persist::protect_mount_point;
 use super::{Session, access, sizes};
 use crate::cli::{Mount, TypedSize};
 use crate::error::{Error, Result};
 use crate::output::{self, names, quote};
+use crate::persist::{self, Unit};
 use crate::resolve;
 
 const DEFAULT_FOLDER: &str = "/mnt/blockagent";
 
 impl Session {
     pub(super) async fn mount(&self, args: Mount) -> Result {
-        let volume = resolve::volume(&self.agent, &args.volume).await?;
+        let volume = match args.from_unit {
+            true => self.wait_for_volume(&args.volume).await?,
+            false => resolve::volume(&self.agent, &args.volume).await?,
+        };
         let path = absolute(&args.path.clone().unwrap_or_else(|| default_path(&volume)))?;
         let stage = stage_request(&volume, &args, &path)?;
-        let staged = self.agent.call(stage.clone(), Client::stage_volume).await?;
-        let (mut changed, mut warnings) = (staged.changed, staged.warnings);
+        let is_block = is_block(stage.access.as_ref());
+        let unit = args.persist.then(|| self.unit_for(&volume, &path, is_block));
+        unit.iter().try_for_each(persist::check)?;
+
+        let v1::StageVolumeResponse { changed, formatted, mut warnings } =
+            self.stage_and_publish(&volume, stage, &path).await?;
+        if args.persist || args.from_unit {
+            warnings.extend(protect_mount_point(&path));
+        }
+        let is_new_unit = match &unit {
+            Some(unit) => self.install_or_roll_back(unit, &args, changed).await?,
+            None => false,
+        };
+
+        warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
+        let (name, place) = (names::label(&volume), quote::word(&path));
+        let mut lines = vec![match (changed, formatted) {
+            (_, true) => format!("Formatted {name} and mounted it at {place}"),
+            (true, false) => format!("Mounted {name} at {place}"),
+            (false, false) => format!("{name} is already mounted at {place}"),
+        }];
+        let unit = unit.as_ref().map(Unit::name);
+        if let Some(unit) = &unit {
+            lines.push("It is mounted at each boot. A unit that uses it needs:".into());
+            lines.extend([format!("  BindsTo={unit}"), format!("  After={unit}")]);
+        }
+        let json = json!({
+            "id": volume.id,
+            "changed": changed || is_new_unit,
+            "path": path,
+            "formatted": formatted,
+            "warnings": warnings,
+            "unit": unit.unwrap_or_default(),
+        });
+        self.report(&json, &lines)
+    }
+
+    async fn stage_and_publish(
+        &self,
+        volume: &v1::Volume,
+        stage: v1::StageVolumeRequest,
+        path: &str,
+    ) -> Result<v1::StageVolumeResponse> {
+        let mut reply = self.agent.call(stage.clone(), Client::stage_volume).await?;
         if stage.staging_path.is_empty() {
             let publish = v1::PublishVolumeRequest {
+                read_only: stage.read_only,
                 stage: Some(stage),
-                target_path: path.clone(),
-                read_only: args.read_only,
+                target_path: path.to_owned(),
                 ..Default::default()
             };
             let published = self.agent.call(publish, Client::publish_volume).await;
             if published.is_err() && volume.staging.is_none() {
                 // Leave nothing behind. The publish's error is the one that the user needs.
-                let _ = self.unstage(&volume, "").await;
+                let _ = self.unstage(volume, "").await;
             }
             let published = published?;
-            changed |= published.changed;
-            warnings.extend(published.warnings);
+            reply.changed |= published.changed;
+            reply.warnings.extend(published.warnings);
         }
-        warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
-        let (name, place) = (names::label(&volume), quote::word(&path));
-        let line = match (changed, staged.formatted) {
-            (_, true) => format!("Formatted {name} and mounted it at {place}"),
-            (true, false) => format!("Mounted {name} at {place}"),
-            (false, false) => format!("{name} is already mounted at {place}"),
-        };
-        let json = json!({
-            "id": volume.id,
-            "changed": changed,
-            "path": path,
-            "formatted": staged.formatted,
-            "warnings": warnings,
-        });
-        self.report(&json, &[line])
+        Ok(reply)
     }
 
     pub(super) async fn grow(&self, name: &str, size: Option<TypedSize>, retry: bool) -> Result {
@@ -85,43 +118,6 @@ impl Session {
             &json!({"id": volume.id, "changed": reply.changed, "size_bytes": now.0}),
             &[line],
         )
-    }
-
-    pub(super) async fn unmount(&self, name: &str, path: Option<&Path>) -> Result {
-        // With a path, the agent can clean up after a volume that it has no trace of.
-        let volume = match path {
-            Some(_) => resolve::volume_or_absent_disk(&self.agent, name).await?,
-            None => resolve::volume(&self.agent, name).await?,
-        };
-        let plan = Teardown::plan(volume.staging.as_ref(), path.map(absolute).transpose()?);
-        let mut changed = false;
-        for target_path in plan.unpublish {
-            let request =
-                v1::UnpublishVolumeRequest { volume: resolve::volume_ref(&volume), target_path };
-            changed |= self.agent.call(request, Client::unpublish_volume).await?.changed;
-        }
-        if let Some(path) = plan.unstage {
-            changed |= self.unstage(&volume, &path).await?;
-            if Path::new(&path) == default_path(&volume) {
-                // Only an empty folder goes, and one that stays does no harm.
-                let _ = std::fs::remove_dir(path);
-            }
-        }
-        let name = names::label(&volume);
-        let line = match (changed, path) {
-            (true, _) => format!("Unmounted {name}."),
-            (false, Some(path)) => {
-                format!("{name} is not mounted at {}", quote::word(&path.to_string_lossy()))
-            }
-            (false, None) => format!("{name} is not mounted."),
-        };
-        self.report(&json!({"id": volume.id, "changed": changed}), &[line])
-    }
-
-    async fn unstage(&self, volume: &v1::Volume, path: &str) -> Result<bool> {
-        let volume = resolve::volume_ref(volume);
-        let request = v1::UnstageVolumeRequest { volume, staging_path: path.to_owned() };
-        Ok(self.agent.call(request, Client::unstage_volume).await?.changed)
     }
 }
 
@@ -155,13 +151,13 @@ fn stage_request(volume: &v1::Volume, args: &Mount, path: &str) -> Result<v1::St
 }
 
 /// A name becomes part of a path only if it is a plain file name.
-fn default_path(volume: &v1::Volume) -> PathBuf {
+pub(super) fn default_path(volume: &v1::Volume) -> PathBuf {
     let plain = volume.name.starts_with(char::is_alphanumeric)
         && volume.name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
     Path::new(DEFAULT_FOLDER).join(if plain { &volume.name } else { &volume.id })
 }
 
-fn absolute(path: &Path) -> Result<String> {
+pub(super) fn absolute(path: &Path) -> Result<String> {
     let refused =
         |why: &dyn std::fmt::Display| Error::Refused(format!("cannot use {path:?}: {why}"));
     // Collecting drops the slash that a shell's completion leaves at the end.
@@ -170,35 +166,16 @@ fn absolute(path: &Path) -> Result<String> {
     whole.into_os_string().into_string().map_err(|_| refused(&"a path must be UTF-8"))
 }
 
-#[derive(Debug, PartialEq)]
-struct Teardown {
-    unpublish: Vec<String>,
-    unstage: Option<String>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Teardown {
-    /// Unpublishes one of kubelet's targets only if its path is given. Without that, the agent
-    /// refuses to unstage a volume that a pod uses.
-    fn plan(staging: Option<&v1::Staging>, path: Option<String>) -> Self {
-        let Some(staging) = staging else {
-            return Self { unpublish: Vec::new(), unstage: Some(path.unwrap_or_default()) };
-        };
-        let targets: Vec<String> = staging.publications.iter().map(|it| it.path.clone()).collect();
-        // A raw volume that another driver staged has no staging path either.
-        let is_kubelets = |target: &String| target.contains("/kubernetes.io");
-        let by_hand = staging.path.is_empty() && !targets.iter().any(is_kubelets);
-        let unstage = Some(staging.path.clone());
-        match path {
-            None if by_hand => Self { unpublish: targets, unstage },
-            Some(path) if path != staging.path => {
-                let last = by_hand && targets.iter().all(|target| *target == path);
-                Self { unpublish: vec![path], unstage: unstage.filter(|_| last) }
-            }
-            _ => Self { unpublish: Vec::new(), unstage },
+    #[test]
+    fn only_a_plain_name_becomes_the_default_folder() {
+        let cases = [("db.1", "db.1"), ("", "id"), ("..", "id"), ("a/b", "id"), ("a b", "id")];
+        for (name, folder) in cases {
+            let volume = v1::Volume { id: "id".into(), name: name.into(), ..Default::default() };
+            assert_eq!(default_path(&volume), Path::new(DEFAULT_FOLDER).join(folder), "{name}");
         }
     }
 }
-
-#[cfg(test)]
-#[path = "mount_tests.rs"]
-mod tests;

@@ -1,15 +1,17 @@
 //! Making and deleting pool volumes and snapshots.
 
+use std::io::{self, IsTerminal};
+
 use blockagent_proto::size::Size;
 use blockagent_proto::v1::source;
 use blockagent_proto::{Client, DEFAULT_POOL, v1};
 use serde_json::{Value, json};
 
-use super::{Session, access, sizes};
+use super::{Session, access, repair, sizes};
 use crate::cli::{Access, NewVolume};
 use crate::error::{Error, Result};
 use crate::output::{self, names, quote};
-use crate::resolve;
+use crate::{persist, resolve};
 
 impl Session {
     /// `from` is the source, and the name of its pool.
@@ -67,18 +69,54 @@ impl Session {
         )
     }
 
-    pub(super) async fn delete(&self, name: &str) -> Result {
-        let (kind, id, changed) = match resolve::in_pool(&self.agent, name).await?.0 {
-            source::From::VolumeId(id) => {
-                let request = v1::DeleteVolumeRequest { volume_id: id.clone() };
-                ("volume", id, self.agent.call(request, Client::delete_volume).await?.changed)
+    pub(super) async fn delete(&self, name: &str, yes: bool) -> Result {
+        let found = resolve::in_pool(&self.agent, name).await?.0;
+        let (source::From::VolumeId(id) | source::From::SnapshotId(id)) = &found;
+        let name = if name == id { id.clone() } else { quote::name(name) };
+        let (kind, claim, changed) = match &found {
+            source::From::VolumeId(_) => {
+                let claim = names::claim(&resolve::volume(&self.agent, id).await?);
+                confirm_if_claimed(&name, &claim, yes)?;
+                ("volume", claim, self.delete_volume(id).await?)
             }
-            source::From::SnapshotId(id) => {
+            source::From::SnapshotId(_) => {
                 let request = v1::DeleteSnapshotRequest { snapshot_id: id.clone() };
-                ("snapshot", id, self.agent.call(request, Client::delete_snapshot).await?.changed)
+                let reply = self.agent.call(request, Client::delete_snapshot).await?;
+                ("snapshot", String::new(), reply.changed)
             }
         };
-        let name = if name == id { id.clone() } else { quote::name(name) };
-        self.report(&json!({"id": id, "changed": changed}), &[format!("Deleted {kind} {name}.")])
+        let json = json!({"id": id, "changed": changed, "claim": claim});
+        self.report(&json, &[format!("Deleted {kind} {name}.")])
+    }
+
+    /// The agent refuses a volume that is mounted, so its units, if it has any, are not at work.
+    async fn delete_volume(&self, id: &str) -> Result<bool> {
+        let units = self.units_of(id, None);
+        if !units.is_empty() {
+            persist::require_root()?;
+        }
+        let request = v1::DeleteVolumeRequest { volume_id: id.to_owned() };
+        let changed = self.agent.call(request, Client::delete_volume).await?.changed;
+        for unit in &units {
+            persist::stop(unit)?;
+            persist::remove(unit)?;
+        }
+        Ok(changed)
+    }
+}
+
+/// Asks only on a terminal: a script is told, and goes on.
+fn confirm_if_claimed(name: &str, claim: &str, yes: bool) -> Result {
+    if claim.is_empty() {
+        return Ok(());
+    }
+    output::note(&format!(
+        "note: {name} was made for the claim {}; blockctl orphans shows whether Kubernetes still \
+         knows it.",
+        quote::word(claim)
+    ));
+    match yes || !io::stdin().is_terminal() {
+        true => Ok(()),
+        false => repair::confirm(&format!("Delete {name}? Its data will be lost.")),
     }
 }

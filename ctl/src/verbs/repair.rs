@@ -123,7 +123,7 @@ impl Session {
     }
 }
 
-fn confirm(question: &str) -> Result {
+pub(super) fn confirm(question: &str) -> Result {
     // Piped input may be a script's own data, so only a person or --yes can agree.
     if !io::stdin().is_terminal() {
         let problem = "nothing was changed: there is no terminal to ask on; add --yes to go ahead";

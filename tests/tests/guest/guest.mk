@@ -10,9 +10,10 @@ GUEST_TESTS = cargo test $(CARGO_FLAGS) --test guest \
 # CI has no time for these. Only pools::every_type runs with the other guest tests.
 MORE_POOL_TESTS = pools::intake:: pools::latency:: pools::logical_volumes:: pools::loss:: pools::zeroing::
 
-# Nor for these, which repeat their work, do it at scale or wait out a timeout.
+# Nor for these, which repeat their work, do it at scale, wait out a timeout or boot a guest of their own.
 SLOW_GUEST_TESTS = continuity::writers_outlast_a_restart ebs::a_volume_that_has_not_grown \
-    growth::ext4_without_64bit hot_plug::thirty_two_disks power_loss::a_cut_amid service::the_watchdog
+    growth::ext4_without_64bit hot_plug::thirty_two_disks power_loss::a_cut_amid service::the_watchdog \
+    persistent_mounts:: uninstall::on_a_running_node
 
 test-guest: test-build
 	$(GUEST_TESTS) --skip upgrade:: --skip pool_walks:: \

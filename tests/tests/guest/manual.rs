@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use blockagent_tests::{assert_mentions, guest};
+use blockagent_tests::{SHIM_UID, assert_mentions, guest, run};
 
 /// Unlike a person, a script can unmount while the emulated udevd still probes the new device.
 const SETTLE_PRELUDE: &str = r#"blockctl() { udevadm settle; command blockctl "$@"; }"#;
@@ -41,4 +41,21 @@ fn blockctls_page_takes_a_volume_through_its_life() {
 fn troubleshootings_first_steps_pass_on_a_sound_node() {
     let said = guest::shared().run(first_block("troubleshooting.md"));
     assert_mentions(&said, &["mkfs.xfs", "/dev/vda"]);
+}
+
+#[test]
+fn amazon_linuxs_user_data_has_a_sound_script_and_a_config_for_instance_store() {
+    let page = include_str!("../../../docs/amazon-linux.md");
+    let between = |start, end| page.split_once(start).unwrap().1.split_once(end).unwrap().0;
+    let script = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&script, between("text/x-shellscript\n\n", "\n--PART")).unwrap();
+    run("shellcheck", script.path());
+    assert_mentions(page, &[concat!("blockagent-", env!("CARGO_PKG_VERSION"), "-1.")]);
+
+    let config = between("<<'END'\n", "\nEND\n");
+    let settings = guest::shared().run(format!(
+        "cat >/tmp/amazon.toml <<'END'\n{config}\nEND\nblockagent --check --config /tmp/amazon.toml"
+    ));
+    let uid = SHIM_UID.to_string();
+    assert_mentions(&settings, &["is valid", "instance-store", "recreate", "kubelet/pods", &uid]);
 }

@@ -9,7 +9,7 @@ use blockagent_tests::process::{built_program, command};
 use blockagent_tests::{Output, SHIM_UID, assert_mentions, cases, data, run};
 use tempfile::{TempDir, tempdir};
 
-const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+pub const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const PROGRAMS: [&str; 3] = ["blockagent", "blockagent-csi", "blockctl"];
 
 /// Each file's mode and path.
@@ -89,7 +89,7 @@ pub fn install(prefix: &str, into: &Path) -> Output {
     Output::of(script.arg(built_program("blockagent").parent().unwrap()).arg(prefix).arg(into))
 }
 
-fn installed(prefix: &str) -> TempDir {
+pub fn installed(prefix: &str) -> TempDir {
     let dir = TempDir::with_prefix("with a space").unwrap();
     install(prefix, dir.path()).success();
     dir

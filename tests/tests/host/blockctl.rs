@@ -20,7 +20,7 @@ fn place(node: &Node, name: &str) -> PathBuf {
     node.kubelet_dir.join("pods").join(name)
 }
 
-fn answering(node: &Node, line: &str, answer: &str) -> Output {
+pub fn answering(node: &Node, line: &str, answer: &str) -> Output {
     let typed = node.scratch.join("typed");
     fs::write(&typed, answer).unwrap();
     Output::of(node.blockctl_on_terminal(line).stdin(fs::File::open(typed).unwrap()))
