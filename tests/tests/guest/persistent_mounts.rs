@@ -1,6 +1,6 @@
 //! `blockctl mount --persist` under systemd, with a service that depends on the mount.
 
-use blockagent_tests::guest::{Guest, Machine};
+use blockagent_tests::guest::{Guest, Machine, PoolLab};
 use blockagent_tests::{MIB, Node, assert_mentions};
 
 /// Quoted for the shell. systemd would split it, and expand `%h` and `${HOME}`.
@@ -26,8 +26,14 @@ fn persist_with_writer(guest: &Guest, service: &str, volume: &str, path: &str) -
 fn a_service_finds_its_volume_after_a_reboot_and_never_writes_beneath_it() {
     let guest = Guest::boot(Machine::default());
     guest.install();
-    let disk = guest.nvme(64 * MIB);
-    guest.plug(&disk);
+    let [disk, pool_disk] = [(); 2].map(|()| guest.nvme(128 * MIB));
+    let plug = || [&disk, &pool_disk].map(|it| guest.plug(it));
+    plug();
+    let pool = PoolLab::table("fast", "lvm", &[&pool_disk]);
+    guest.run(format!("echo '{pool}' >>/etc/blockagent/config.toml; systemctl restart blockagent"));
+    guest.wait_until("blockctl pools | grep '^fast .* ok '");
+    guest.run("blockctl create logical --size 32M --pool fast");
+    persist_with_writer(&guest, "pooled", "logical", "/mnt/blockagent/logical");
     guest.wait_until(format!("blockctl devices | grep -w {}", disk.id));
     guest.run("blockctl create data --size 32M; blockctl create frail --size 32M");
     let unit = persist_with_writer(&guest, "db", "data -o noatime", PATH);
@@ -47,8 +53,10 @@ fn a_service_finds_its_volume_after_a_reboot_and_never_writes_beneath_it() {
     guest.wait_until("systemctl is-active db");
     assert_eq!([starts(PATH), state("late")], ["2", "inactive"]);
     assert_mentions(&guest.run(format!("findmnt -no OPTIONS {PATH}")), &["noatime"]);
-    guest.plug(&disk);
+    assert_eq!(state("pooled"), "inactive");
+    plug();
     settle();
+    assert_eq!([state("pooled"), starts("/mnt/blockagent/logical")], ["active", "2"]);
     assert_eq!([state("late"), starts("/mnt/blockagent/late")], ["active", "2"]);
     assert_eq!([state(&frail), state("frail")], ["failed", "inactive"]);
     assert!(!guest.succeeds("sh -e /root/frail"));
@@ -66,7 +74,7 @@ fn a_service_finds_its_volume_after_a_reboot_and_never_writes_beneath_it() {
     assert_eq!(starts(PATH), "4");
 
     guest.run("udevadm settle; blockctl unmount data; blockctl delete frail");
-    guest.run(format!("blockctl unmount {}", disk.id));
+    guest.run(format!("blockctl unmount logical; blockctl unmount {}", disk.id));
     assert_eq!([state("db"), state("late")], ["inactive", "inactive"]);
     assert!(!guest.succeeds("systemctl start db"));
     let left = "find /mnt/blockagent -mindepth 1; find /etc/systemd -name 'blockagent-mount*'
