@@ -1,6 +1,5 @@
 //! Reads kubectl's list. Whatever it lacks would pass for an orphan, so a doubtful one is refused.
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 
 use blockagent_proto::{LOCAL_DRIVER, id};
@@ -23,7 +22,7 @@ pub enum ListError {
     NoInput,
     #[error("it ends in the middle of its JSON")]
     Truncated,
-    #[error("it is not JSON, as it would be with -o json")]
+    #[error("it is not JSON in UTF-8, as it would be with -o json")]
     NotJson,
     #[error("it is not one valid JSON document: {0}")]
     Malformed(String),
@@ -38,7 +37,7 @@ pub enum ListError {
 }
 
 pub fn parse(bytes: &[u8]) -> Result<ClusterList, ListError> {
-    let document = json(&decode(bytes))?;
+    let document = json(String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}'))?;
     let items = document["items"].as_array().ok_or(ListError::NotAList)?;
     let metadata = &document["metadata"];
     if text(&metadata["continue"]).is_some() || metadata["remainingItemCount"].as_u64() > Some(0) {
@@ -59,17 +58,6 @@ pub fn parse(bytes: &[u8]) -> Result<ClusterList, ListError> {
         list.ids.extend(ids.map_err(missing)?);
     }
     Ok(list)
-}
-
-/// Windows shells write a byte order mark, and some of them UTF-16.
-fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => {
-            let units = rest.as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair));
-            String::from_utf16_lossy(&units.collect::<Vec<_>>()).into()
-        }
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
-    }
 }
 
 fn json(text: &str) -> Result<Value, ListError> {
@@ -147,14 +135,15 @@ mod tests {
     }
 
     #[test]
-    fn a_list_is_read_whatever_shell_saved_it() {
+    fn a_list_may_have_a_byte_order_mark_and_crlf() {
         let text = list(json!([volume(LOCAL_DRIVER, "a")])).replace(',', ",\r\n");
         let marked = format!("\u{feff}{text}\r\n");
-        let wide = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let raw = text.replace(r#""kind":"PersistentVolume","#, "");
         let raw = raw.replace("List", "PersistentVolumeList");
-        for bytes in [text.into_bytes(), marked.into_bytes(), wide, raw.into_bytes()] {
-            assert_eq!(parse(&bytes).unwrap().ids, ["a".to_owned()].into());
+        let utf16 = Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes));
+        assert_eq!(parse(&utf16).unwrap_err(), ListError::NotJson);
+        for text in [text, marked, raw] {
+            assert_eq!(parse(text.as_bytes()).unwrap().ids, ["a".to_owned()].into());
         }
     }
 

@@ -24,8 +24,8 @@ pub enum Kind {
 pub enum Maker {
     Kubernetes,
     Person,
-    /// With the reason.
-    Unknown(&'static str),
+    /// Its record cannot be read.
+    Unknown,
 }
 
 /// A pool volume or a snapshot on this node.
@@ -89,15 +89,12 @@ impl Stored {
     }
 }
 
-/// blockctl never gives a volume a claim. A snapshot has only its name to go by.
+/// blockctl never gives a volume a claim. Without one, there is only the sidecars' name to go by.
 fn maker(kind: Kind, name: &str, has_claim: bool) -> Maker {
     let is_uid_after = |prefix| name.strip_prefix(prefix).is_some_and(is_uid);
     match kind {
-        _ if name.is_empty() => Maker::Unknown("its record cannot be read"),
-        Kind::Volume if has_claim => Maker::Kubernetes,
-        Kind::Volume if is_uid_after("pvc-") => {
-            Maker::Unknown("it is named like a PersistentVolume but has no claim")
-        }
+        _ if name.is_empty() => Maker::Unknown,
+        Kind::Volume if has_claim || is_uid_after("pvc-") => Maker::Kubernetes,
         Kind::Snapshot if is_uid_after("snapshot-") => Maker::Kubernetes,
         _ => Maker::Person,
     }
@@ -130,20 +127,19 @@ mod tests {
     }
 
     #[test]
-    fn a_claim_or_the_snapshotters_name_shows_that_kubernetes_made_it() {
+    fn a_claim_or_a_sidecars_name_shows_that_kubernetes_made_it() {
         let cases = [
-            (Volume, "any".to_owned(), true, Some(Maker::Kubernetes)),
-            (Volume, "pvc-mine".into(), false, Some(Maker::Person)),
-            (Volume, format!("pvc-{UID}"), false, None),
-            (Volume, String::new(), false, None),
-            (Snapshot, format!("snapshot-{UID}"), false, Some(Maker::Kubernetes)),
-            (Snapshot, format!("snapshot-{UID}-copy"), false, Some(Maker::Person)),
-            (Snapshot, "snapshot-monday".into(), false, Some(Maker::Person)),
-            (Snapshot, String::new(), false, None),
+            (Volume, "any".to_owned(), true, Maker::Kubernetes),
+            (Volume, "pvc-mine".into(), false, Maker::Person),
+            (Volume, format!("pvc-{UID}"), false, Maker::Kubernetes),
+            (Volume, String::new(), false, Maker::Unknown),
+            (Snapshot, format!("snapshot-{UID}"), false, Maker::Kubernetes),
+            (Snapshot, format!("snapshot-{UID}-copy"), false, Maker::Person),
+            (Snapshot, "snapshot-monday".into(), false, Maker::Person),
+            (Snapshot, String::new(), false, Maker::Unknown),
         ];
         for (kind, name, has_claim, wanted) in cases {
-            let found = Some(maker(kind, &name, has_claim));
-            assert_eq!(found.filter(|it| !matches!(it, Maker::Unknown(_))), wanted, "{name}");
+            assert_eq!(maker(kind, &name, has_claim), wanted, "{name}");
         }
     }
 

@@ -31,10 +31,10 @@ impl Session {
         stored
             .sort_by(|a, b| (a.created_unix_seconds, &a.id).cmp(&(b.created_unix_seconds, &b.id)));
         for it in &stored {
-            if let Maker::Unknown(reason) = it.maker {
+            if it.maker == Maker::Unknown {
                 let id = &it.id;
                 output::note(&format!(
-                    "note: the list lacks {id} too, but it may have been made by hand: {reason}."
+                    "note: the list lacks {id} too, but its record cannot be read, so it may have been made by hand."
                 ));
             }
         }

@@ -61,11 +61,9 @@ fn only_what_kubernetes_made_and_does_not_list_is_an_orphan_and_nothing_is_delet
     let node = Node::start();
     let (known, lost) = (provision(node.local(), 1, "db"), provision(node.local(), 2, "old"));
     let [listed, being_taken, forgotten] = [3, 4, 5].map(|number| snapshot(&known, number));
-    let lookalike = format!("pvc-{}", uid(6));
     for line in [["clone", "shop/old", "mine"], ["snapshot", "shop/db", "snapshot-monday"]] {
         node.blockctl(&line).success();
     }
-    node.blockctl(&["clone", "mine", &lookalike]).success();
     lost.bring_up();
     let mut items = vec![pv(&known.id), content(3, Some(&listed)), content(4, None)];
     let input = list(&items);
@@ -76,7 +74,7 @@ fn only_what_kubernetes_made_and_does_not_list_is_an_orphan_and_nothing_is_delet
     let fields = ["claim", "size_bytes", "pool", "mounted", "recent"].map(|it| &volume[it]);
     assert_eq!(json!(fields), json!(["shop/old", 8 * MIB, "default", true, true]));
     let shown = orphans(&node, &input, "-");
-    assert_mentions(&shown.stderr, &["still be making", &Node::id_of("pool", &lookalike), "hand"]);
+    assert_mentions(&shown.stderr, &["still be making"]);
     assert_mentions(&shown.success(), &["AGE", "8 MiB", "shop/old", "mounted,recent", &forgotten]);
 
     // As if saved on Windows, an hour from now.
@@ -88,8 +86,10 @@ fn only_what_kubernetes_made_and_does_not_list_is_an_orphan_and_nothing_is_delet
 
     items.extend([pv(&lost.id), content(5, Some(&forgotten))]);
     assert_eq!(orphans(&node, &list(&items), "").success(), "No orphans.\n");
+    // As csi-provisioner makes it without --extra-create-metadata.
+    let unnamed = node.local().create(&format!("pvc-{}", uid(6)), 8 * MIB, Access::Block).unwrap();
     items[2] = content(7, None);
-    assert_eq!(ids(&orphans(&node, &list(&items), "--json").json()), [&being_taken]);
+    assert_eq!(ids(&orphans(&node, &list(&items), "--json").json()), [&unnamed.id, &being_taken]);
 }
 
 #[test]
