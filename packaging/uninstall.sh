@@ -11,7 +11,7 @@ fail() {
 }
 
 case $prefix in
-*[!A-Za-z0-9/._+-]* | [!/]*) fail "PREFIX must be the plain absolute path that make install was given" ;;
+'' | *[!A-Za-z0-9/._+-]* | [!/]*) fail "PREFIX must be the plain absolute path that make install was given" ;;
 esac
 
 # The program goes last, so that a run that was cut short can be repeated.
@@ -22,20 +22,23 @@ if [ ! -e "$agent" ]; then
 fi
 
 if [ -z "$destdir" ]; then
-    if dpkg-query --search "$agent" >/dev/null 2>&1 || rpm --query --file "$agent" >/dev/null 2>&1; then
+    # The package manager and the unit may each spell the path another way, as /bin for /usr/bin.
+    real=$(realpath "$agent")
+    if dpkg-query --search "$real" >/dev/null 2>&1 || rpm --query --file "$real" >/dev/null 2>&1; then
         fail "$agent belongs to a package; remove that with apt or dnf"
     fi
     # The units that systemd uses may be those of another install.
-    if systemctl cat blockagent.service 2>/dev/null | grep -qxF "ExecStart=$agent"; then
+    started=$(systemctl cat blockagent.service 2>/dev/null | sed -n 's/^ExecStart=//p' | head -n 1)
+    if [ -n "$started" ] && [ "$(realpath -m "$started")" = "$real" ]; then
         systemctl stop 'blockagent-csi@*.service' blockagent.socket blockagent.service
         systemctl --quiet disable blockagent.service blockagent-csi@.service
     fi
 fi
 
 # A package's agent reads the same config, and would run on other settings without it.
-config=$destdir/etc/blockagent/config.toml
+config=$destdir/etc/blockagent/config.toml packaged=$destdir/usr/bin/blockagent
 if [ ! -L "$config" ] && cmp -s "$config" "$top/share/blockagent/config.toml" &&
-    { [ "$prefix" = /usr ] || [ ! -e "$destdir/usr/bin/blockagent" ]; }; then
+    { [ ! -e "$packaged" ] || [ "$(realpath "$packaged")" = "$(realpath "$agent")" ]; }; then
     rm "$config"
 elif [ -e "$config" ]; then
     echo "Kept $config."

@@ -1,6 +1,7 @@
 //! Reads kubectl's list. Whatever it lacks would pass for an orphan, so a doubtful one is refused.
 
 use std::collections::HashSet;
+use std::time::SystemTime;
 
 use blockagent_proto::{LOCAL_DRIVER, id};
 use serde_json::Value;
@@ -14,6 +15,8 @@ pub struct ClusterList {
     pub kinds: HashSet<Kind>,
     /// The ids of this driver's volumes and snapshots, on all nodes.
     pub ids: HashSet<String>,
+    /// When its newest object was made. The list is no older than that, whatever its file says.
+    pub newest: Option<SystemTime>,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -55,6 +58,8 @@ pub fn parse(bytes: &[u8]) -> Result<ClusterList, ListError> {
             other => return Err(ListError::OtherKind(other.chars().take(64).collect())),
         };
         list.kinds.insert(kind);
+        let created = text(&item["metadata"]["creationTimestamp"]);
+        list.newest = list.newest.max(created.and_then(|it| humantime::parse_rfc3339(it).ok()));
         list.ids.extend(ids.map_err(missing)?);
     }
     Ok(list)

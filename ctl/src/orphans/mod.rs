@@ -2,6 +2,8 @@
 
 pub mod list;
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use blockagent_proto::v1;
 use clap::ValueEnum;
 
@@ -41,7 +43,7 @@ pub struct Stored {
     pub size_bytes: u64,
     pub allocated_bytes: u64,
     pub created_unix_seconds: i64,
-    pub in_use: bool,
+    pub is_mounted: bool,
 }
 
 impl Stored {
@@ -63,7 +65,7 @@ impl Stored {
             size_bytes: volume.size_bytes,
             allocated_bytes: pool.allocated_bytes,
             created_unix_seconds: pool.created_unix_seconds,
-            in_use: volume.staging.is_some(),
+            is_mounted: volume.staging.is_some(),
         }
     }
 
@@ -79,7 +81,7 @@ impl Stored {
             size_bytes: snapshot.size_bytes,
             allocated_bytes: snapshot.allocated_bytes,
             created_unix_seconds: snapshot.created_unix_seconds,
-            in_use: false,
+            is_mounted: false,
         }
     }
 
@@ -103,6 +105,32 @@ fn maker(kind: Kind, name: &str, has_claim: bool) -> Maker {
 fn is_uid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
         && text.bytes().all(|byte| matches!(byte, b'-' | b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// Signs that a list which looks whole is old, filtered or another cluster's. `stored` is all that
+/// the node has.
+pub fn doubts(list: &ClusterList, stored: &[Stored]) -> Vec<&'static str> {
+    let made = stored.iter().filter(|it| it.maker == Maker::Kubernetes);
+    let (listed, orphans): (Vec<&Stored>, Vec<_>) = made.partition(|it| list.ids.contains(&it.id));
+    let is_newer = |it: &&Stored| {
+        let created = UNIX_EPOCH + Duration::from_secs(it.created_unix_seconds.unsigned_abs());
+        list.newest.is_some_and(|newest| created > newest)
+    };
+    let doubts = [
+        (
+            listed.is_empty() && !orphans.is_empty(),
+            "the list has nothing that is on this node; check that it is this cluster's",
+        ),
+        (
+            orphans.iter().any(|it| it.is_mounted),
+            "the list lacks a volume that is mounted; check that no selector has filtered it",
+        ),
+        (
+            orphans.iter().any(is_newer),
+            "an orphan is newer than everything in the list; check that the list is fresh",
+        ),
+    ];
+    doubts.into_iter().filter_map(|(holds, doubt)| holds.then_some(doubt)).collect()
 }
 
 /// The kinds that the list should have had. Nothing in kubectl's output tells a kind that was not
@@ -157,10 +185,35 @@ mod tests {
             [&[Volume, Snapshot], &[Volume, Snapshot], &[], &[]],
         ];
         for case @ [listed, made, has_no, missing] in cases {
-            let list = ClusterList { kinds: listed.iter().copied().collect(), ids: [].into() };
+            let list =
+                ClusterList { kinds: listed.iter().copied().collect(), ..Default::default() };
             let mut here = vec![stored(Volume, Maker::Person), stored(Snapshot, Maker::Person)];
             here.extend(made.iter().map(|&kind| stored(kind, Maker::Kubernetes)));
             assert_eq!(missing_kinds(&list, &here, has_no), missing, "{case:?}");
+        }
+    }
+
+    #[test]
+    fn a_list_is_doubted_if_the_node_contradicts_it() {
+        let made = |id: &str, created_unix_seconds, is_mounted| Stored {
+            id: id.into(),
+            created_unix_seconds,
+            is_mounted,
+            ..stored(Volume, Maker::Kubernetes)
+        };
+        let newest = Some(UNIX_EPOCH + Duration::from_secs(100));
+        let list = ClusterList { ids: ["listed".into()].into(), newest, ..Default::default() };
+        let cases = [
+            (vec![], None),
+            (vec![made("listed", 101, true), made("orphan", 100, false)], None),
+            (vec![made("orphan", 1, false)], Some("this cluster's")),
+            (vec![made("listed", 1, false), made("orphan", 1, true)], Some("selector")),
+            (vec![made("listed", 1, false), made("orphan", 101, false)], Some("fresh")),
+        ];
+        for (stored, word) in cases {
+            let found = doubts(&list, &stored);
+            assert_eq!(found.len(), word.iter().count(), "{found:?}");
+            assert!(word.is_none_or(|word| found[0].contains(word)), "{found:?}");
         }
     }
 

@@ -18,7 +18,7 @@ pub fn text(orphans: &[Stored], listed_at: i64) -> Vec<String> {
         return vec!["No orphans.".to_owned()];
     }
     let row = |orphan: &Stored| {
-        let notes = [(orphan.in_use, "mounted"), (orphan.is_recent(listed_at), "recent")];
+        let notes = [(orphan.is_mounted, "mounted"), (orphan.is_recent(listed_at), "recent")];
         let notes: Vec<_> = notes.iter().filter(|(holds, _)| *holds).map(|it| it.1).collect();
         [
             orphan.id.clone(),
@@ -47,7 +47,7 @@ pub fn json(orphans: &[Stored], listed_at: i64) -> Value {
             "pool": orphan.pool,
             "claim": orphan.claim,
             "created_unix_seconds": orphan.created_unix_seconds,
-            "mounted": orphan.in_use,
+            "mounted": orphan.is_mounted,
             "recent": orphan.is_recent(listed_at),
         })
     };

@@ -72,7 +72,11 @@ pub fn is_same_place(one: &str, other: &str) -> bool {
 /// Writes, enables and starts it. Returns whether its text is new.
 pub fn install(unit: &Unit, mount_flags: &[String]) -> Result<bool> {
     let program = std::env::current_exe().map_err(|it| failed("find blockctl's own path", it))?;
-    let (text, path) = (unit.text(&program.to_string_lossy(), mount_flags), file(unit));
+    // systemd searches both folders, so the unit outlasts a move from `make install` to a package.
+    let is_searched =
+        ["/usr/bin/blockctl", "/usr/local/bin/blockctl"].iter().any(|it| program == Path::new(it));
+    let program = if is_searched { "blockctl".into() } else { program.to_string_lossy() };
+    let (text, path) = (unit.text(&program, mount_flags), file(unit));
     let changed = !fs::read_to_string(&path).is_ok_and(|old| old == text);
     if changed {
         write(&path, &text).map_err(|it| failed(&format!("write {}", path.display()), it))?;

@@ -6,12 +6,10 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use blockagent_proto::LOCAL_DRIVER;
-
 use super::Session;
 use crate::error::{Error, Result};
 use crate::orphans::list::{self, ClusterList, ListError};
-use crate::orphans::{Kind, Maker, Stored, missing_kinds};
+use crate::orphans::{Kind, Maker, Stored, doubts, missing_kinds};
 use crate::output::{self, orphans, quote};
 
 const USAGE: &str = "kubectl get pv,volumesnapshotcontent -o json | blockctl orphans";
@@ -26,6 +24,9 @@ impl Session {
             Error::Agent(format!("some orphans may be missing from this answer, as {reason}"))
         });
         refuse_missing_kinds(&missing_kinds(&list, &stored, has_no))?;
+        for doubt in doubts(&list, &stored) {
+            output::note(&format!("warning: {doubt} before you delete anything."));
+        }
 
         stored.retain(|it| !list.ids.contains(&it.id));
         stored
@@ -41,11 +42,6 @@ impl Session {
         stored.retain(|it| it.maker == Maker::Kubernetes);
         if stored.is_empty() && pools.is_err() {
             return pools;
-        }
-        if list.ids.is_empty() && !stored.is_empty() {
-            output::note(&format!(
-                "note: the list has nothing of {LOCAL_DRIVER}; check that it is this node's cluster's."
-            ));
         }
         if stored.iter().any(|it| it.is_recent(listed_at)) {
             output::note(

@@ -48,7 +48,7 @@ impl Session {
         was_just_mounted: bool,
     ) -> Result<bool> {
         let is_first = self.units_of(&unit.volume_id, Some(&unit.path)).is_empty();
-        let installed = persist::install(unit, &mount_flags(args));
+        let installed = persist::install(unit, &mount_flags(args, unit.is_block));
         if installed.is_err() && is_first {
             // The install's error is the one that the user needs.
             if was_just_mounted
@@ -90,12 +90,12 @@ pub fn protect_mount_point(path: &str) -> Option<String> {
     ))
 }
 
-/// The flags with which the unit repeats this mount.
-fn mount_flags(args: &Mount) -> Vec<String> {
+/// The flags with which the unit repeats this mount. After a reboot, no stage implies `--block`.
+fn mount_flags(args: &Mount, is_block: bool) -> Vec<String> {
     let filesystem = args.access.fs.and_then(|it| it.to_possible_value());
     let flags = [
         filesystem.map(|it| format!("--fs={}", it.get_name())),
-        args.access.block.then(|| "--block".to_owned()),
+        is_block.then(|| "--block".to_owned()),
         args.read_only.then(|| "--read-only".to_owned()),
         args.partition.map(|number| format!("--partition={number}")),
     ];

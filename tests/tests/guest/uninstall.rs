@@ -71,7 +71,7 @@ fn on_a_running_node_it_stops_the_units_and_leaves_volumes_mounted() {
          /usr/local/bin/blockctl create data --size 32M
          /usr/local/bin/blockctl mount data --persist",
     );
-    let said = guest.run("/extra/uninstall.sh /usr/local");
+    let said = guest.run("/extra/uninstall.sh /usr/local/");
     assert_mentions(&said, &["Kept /var/lib/blockagent", "mnt-blockagent-data.service"]);
     let left = "pgrep -l blockagent || true; find /usr/local -type f -path '*block*'
                 find /etc/systemd -name 'blockagent*' ! -name 'blockagent-mount@*'";
@@ -79,6 +79,14 @@ fn on_a_running_node_it_stops_the_units_and_leaves_volumes_mounted() {
     guest.run("mountpoint /mnt/blockagent/data; touch /mnt/blockagent/data/file");
 
     guest.install();
-    let refused = guest.run("! /extra/uninstall.sh /usr 2>&1; blockctl unmount data");
-    assert_mentions(&refused, &["belongs to a package", "Unmounted data"]);
+    for prefix in ["/usr", "/usr/", "/"] {
+        let refused = guest.run(format!("! /extra/uninstall.sh {prefix} 2>&1"));
+        assert_mentions(&refused, &["belongs to a package"]);
+    }
+    // The unit now finds the package's blockctl.
+    guest.run(
+        "systemctl daemon-reload; systemctl restart blockagent-mount@mnt-blockagent-data
+         test -e /mnt/blockagent/data/file",
+    );
+    assert_mentions(&guest.run("blockctl unmount data"), &["Unmounted data"]);
 }

@@ -1,6 +1,7 @@
 //! What Kubernetes made and has forgotten, and deleting what it made.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::time::{Duration, SystemTime};
 
 use blockagent_proto::LOCAL_DRIVER;
@@ -27,7 +28,8 @@ fn snapshot(volume: &Volume, number: u32) -> String {
 
 fn pv(id: &str) -> Value {
     let csi = json!({"driver": LOCAL_DRIVER, "volumeHandle": id});
-    json!({"apiVersion": "v1", "kind": "PersistentVolume", "spec": {"csi": csi}})
+    let metadata = json!({"creationTimestamp": "2020-01-01T00:00:00Z"});
+    json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": {"csi": csi}})
 }
 
 fn content(number: u32, id: Option<&str>) -> Value {
@@ -44,10 +46,12 @@ fn list(items: &[Value]) -> String {
 
 /// Runs `orphans` with these further words, and with `input` on standard input.
 fn orphans(node: &Node, input: &str, words: &str) -> Output {
-    let file = node.scratch.join("input");
-    fs::write(&file, input).unwrap();
+    // Each list here fits in the pipe's buffer.
+    let (pipe, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(input.as_bytes()).unwrap();
+    drop(writer);
     let mut ctl = node.blockctl_command();
-    Output::of(ctl.arg("orphans").args(words.split_whitespace()).stdin(File::open(file).unwrap()))
+    Output::of(ctl.arg("orphans").args(words.split_whitespace()).stdin(pipe))
 }
 
 fn ids(found: &Value) -> Vec<&str> {
@@ -74,7 +78,10 @@ fn only_what_kubernetes_made_and_does_not_list_is_an_orphan_and_nothing_is_delet
     let fields = ["claim", "size_bytes", "pool", "mounted", "recent"].map(|it| &volume[it]);
     assert_eq!(json!(fields), json!(["shop/old", 8 * MIB, "default", true, true]));
     let shown = orphans(&node, &input, "-");
-    assert_mentions(&shown.stderr, &["still be making"]);
+    assert_mentions(
+        &shown.stderr,
+        &["still be making", "lacks a volume that is mounted", "list is fresh"],
+    );
     assert_mentions(&shown.success(), &["AGE", "8 MiB", "shop/old", "mounted,recent", &forgotten]);
 
     // As if saved on Windows, an hour from now.

@@ -124,6 +124,20 @@ fn each_path_of_a_raw_volume_has_its_own_unit() {
 }
 
 #[test]
+fn a_raw_mount_that_is_persisted_later_comes_back_raw() {
+    let host = Host::start();
+    let path = host.place("raw");
+    host.ctl("create raw --size 32M", &path).success();
+    host.ctl("mount raw PATH --block", &path).success();
+    let mounted = host.ctl("mount raw PATH --persist --json", &path).json();
+    let unit = mounted["unit"].as_str().unwrap();
+    run_unit(unit, "ExecStop").success();
+    run_unit(unit, "ExecStart").success();
+    assert_eq!(data::size(&path), 32 * MIB);
+    host.ctl("unmount raw", &path).success();
+}
+
+#[test]
 fn a_volume_that_is_in_use_keeps_its_unit_and_one_that_is_deleted_does_not() {
     let host = Host::start();
     let path = host.place("data");
