@@ -18,8 +18,10 @@ use crate::watch::Update;
 /// These two keep a long clean-up from delaying a restore, and the plan from going stale.
 const MAX_ACTIONS_IN_A_PASS: usize = 20;
 const MAX_REPORTS_IN_A_PASS: usize = 10;
-/// Lets a burst of changes share a pass.
-const PAUSE: Duration = Duration::from_millis(20);
+/// A pause lets a burst of changes share a pass. It is longer where a plan takes longer, so that a
+/// large, busy cluster does not keep the controller planning.
+const MIN_PAUSE: Duration = Duration::from_millis(20);
+const PAUSE_FOR_PLANNING: u32 = 30;
 /// How often a plan that is not empty is made again though nothing has changed.
 const TICK: Duration = Duration::from_secs(1);
 
@@ -29,6 +31,7 @@ pub struct Runner {
     grace: Grace,
     attempts: Attempts,
     reports: Reports,
+    planning_time: Duration,
     /// The kinds whose tables are not current, since when, and why.
     stale: BTreeMap<Kind, (Instant, String)>,
 }
@@ -43,6 +46,7 @@ impl Runner {
             grace: Grace::new(grace_period),
             attempts: Attempts::default(),
             reports: Reports::default(),
+            planning_time: Duration::ZERO,
             stale: Kind::ALL.map(unread).into(),
         }
     }
@@ -67,7 +71,7 @@ impl Runner {
             let has_work = waiting.is_none() && self.pass(&cluster).await;
             self.metrics.set_waiting(waiting);
             next_tick = has_work.then(|| Instant::now() + TICK);
-            sleep(PAUSE).await;
+            sleep((PAUSE_FOR_PLANNING * self.planning_time).clamp(MIN_PAUSE, TICK)).await;
         }
     }
 
@@ -97,6 +101,7 @@ impl Runner {
         let plan = plan(cluster, self.grace.period, &|node| self.grace.is_over(node, now));
         self.grace.count(&plan.lost_nodes, now);
         self.metrics.set_problems(&plan.problems);
+        self.planning_time = now.elapsed();
 
         self.attempts.forget_old(now);
         let due = plan.actions.iter().filter(|action| self.attempts.is_due(action, now));
