@@ -69,7 +69,8 @@ impl ControlPlane {
         plane
     }
 
-    fn keep(&mut self, name: &str, arguments: &str) {
+    /// Runs a program until the tests end, in the folder that has the kubeconfig `admin`.
+    pub fn keep(&mut self, name: &str, arguments: &str) {
         let script = r#"trap '' INT TERM; "$@" >"$0.log" 2>&1 </dev/null &
                         read -r _; kill -KILL $!; wait; rm -rf "$PWD""#;
         let mut keeper = command("sh");

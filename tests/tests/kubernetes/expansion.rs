@@ -93,10 +93,8 @@ fn a_raw_claim_grows_after_the_pods_before_and_after_its_writer_have_gone() {
     let writer = claim.start_writer();
     claim.run("[ -b /data ]");
     first.delete();
-    let targets = format!(
-        "ls /var/lib/kubelet/plugins/kubernetes.io/csi/volumeDevices/publish/pv-{}-volume",
-        claim.name
-    );
+    let published = "/var/lib/kubelet/plugins/kubernetes.io/csi/volumeDevices/publish";
+    let targets = format!("ls {published}/{}", claim.volume);
     lab::wait_for("the two unpublishes", || {
         (cluster.guest.run(&targets).lines().count() == 1).then_some(())
     });

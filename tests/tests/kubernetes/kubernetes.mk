@@ -1,10 +1,26 @@
-# The Kubernetes tier: a real kubelet in the guest, with the shim in pods from deploy/kubernetes.
+# The Kubernetes tier: a real kubelet in the guest, with `make image` in pods from deploy/kubernetes.
 
-.PHONY: test-kubernetes
+.PHONY: test-kubernetes test-helm kubernetes-build
+
+KUBERNETES_TESTS = programs=$$(tests/tests/kubernetes/programs.sh) && \
+    cargo test $(CARGO_FLAGS) --test kubernetes --config \
+    "target.'cfg(unix)'.runner=[$(foreach word,$(AS_ROOT),'$(word)',) 'env', '''PATH=$$programs''']" --
+
+kubernetes-build: test-build image
+	$(call install_packages,containernetworking-plugins)
 
 # The tests share one cluster and mostly wait for it, so all of them start at once.
-test-kubernetes: test-build
-	programs=$$(tests/tests/kubernetes/programs.sh) && \
-	cargo test $(CARGO_FLAGS) --test kubernetes --config \
-	    "target.'cfg(unix)'.runner=[$(foreach word,$(AS_ROOT),'$(word)',) 'env', '''PATH=$$programs''']" \
-	    -- --test-threads 32 $(ONLY)
+test-kubernetes: kubernetes-build
+	$(KUBERNETES_TESTS) --test-threads 48 --skip helm_lifecycle:: $(ONLY)
+
+# CI has no time for this. It needs git's history, and a cluster of its own.
+test-helm: kubernetes-build $(TARGET_DIR)/released-manifests
+	$(KUBERNETES_TESTS) helm_lifecycle::
+
+$(TARGET_DIR)/released-manifests: tests/tests/guest/released.sh
+	rm -rf "$@" "$@.tmp"
+	mkdir -p "$@.tmp"
+	git archive --output "$@.tmp/all.tar" $$(sed -n 's/^commit=//p' $<):deploy/kubernetes \
+	    || { echo "Work in a clone, and if it is shallow run: git fetch --unshallow"; exit 1; }
+	tar -xf "$@.tmp/all.tar" -C "$@.tmp"
+	mv "$@.tmp" "$@"

@@ -1,17 +1,21 @@
-//! The shim in pods from the shipped manifests, under a real kubelet.
+//! The image that `make image` builds, in pods from the shipped manifests, under a real kubelet.
 //!
 //! ```text
 //! this machine                            the guest
 //! etcd, the API server,      ◀─ tunnel ─  kubelet, containerd, the packaged agent,
-//! the controllers, the scheduler          the shims' pods, the workloads' pods
+//! the controllers, the scheduler          the drivers' pods, the workloads' pods
 //! ```
 //!
-//! No package has the stock sidecars or AWS's controller, so `lab::Claim` plays their part.
+//! No package has the stock sidecars, so the tests play their part unless they are on `PATH`. They
+//! always play that of AWS's controller.
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod claims;
+mod classes;
+mod copies;
 mod expansion;
+mod helm_lifecycle;
 mod lab;
 mod manifests;
 mod pools;

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use blockagent_tests::{Access, GIB, Output, Source, assert_mentions};
-use serde_json::json;
+use blockagent_tests::{GIB, Output, assert_mentions};
+use serde_json::{Value, json};
 
 use crate::lab::{self, Driver, manifest_path};
 
@@ -31,7 +31,7 @@ fn the_api_server_accepts_every_manifest_whose_types_it_has() {
     }
     unknown.sort();
     unknown.dedup();
-    assert_eq!(unknown, ["PodMonitor", "VolumeSnapshot", "VolumeSnapshotClass"]);
+    assert_eq!(unknown, ["PodMonitor"]);
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn only_the_socket_folders_keep_the_pods_from_the_restricted_standard() {
     let mut folders = Vec::new();
     for mut spec in specs.cloned() {
         spec["serviceAccountName"] = "default".into();
-        for volume in spec["volumes"].as_array_mut().unwrap() {
+        for volume in spec["volumes"].as_array_mut().into_iter().flatten() {
             if let Some(folder) = volume.as_object_mut().unwrap().remove("hostPath") {
                 folders.push(folder["path"].as_str().unwrap().to_owned());
                 volume["emptyDir"] = json!({});
@@ -66,23 +66,30 @@ fn only_the_socket_folders_keep_the_pods_from_the_restricted_standard() {
 }
 
 #[test]
+fn the_controller_becomes_ready_in_its_deployment() {
+    let cluster = lab::shared();
+    let is_ready = |deployment: &Value| deployment["status"]["readyReplicas"] == 1;
+    cluster.kubectl.system().watch("deployment", "blockagent-controller", is_ready);
+    cluster.assert_nothing_was_forbidden();
+}
+
+#[test]
 fn the_examples_write_grow_and_restore() {
     let cluster = lab::shared();
-    let start = |file: &str, access, source| {
-        let objects = cluster.kubectl.read(&manifest_path(&format!("examples/{file}")));
-        let claim = cluster.provision(&objects[0], Driver::Local, access, source);
+    let example = |file: &str| cluster.kubectl.read(&manifest_path(&format!("examples/{file}")));
+    let start = |file: &str| {
+        let objects = example(file);
+        let claim = cluster.create_claim(Driver::Local, &objects[0]);
         let pod = claim.start(objects[1].clone());
         (claim, pod)
     };
-    let (raw, raw_pod) = start("raw-block.yaml", Access::Block, Source::Empty);
-    let (notes, notes_pod) = start("filesystem.yaml", Access::EXT4, Source::Empty);
+    let (raw, raw_pod) = start("raw-block.yaml");
+    let (notes, notes_pod) = start("filesystem.yaml");
     let written = notes_pod.wait_for_text("hello");
 
-    let csi = cluster.local_csi();
-    let snapshot = csi.volume(&notes.id, Access::EXT4).snapshot("notes").unwrap().snapshot_id;
-    let (restored, restored_pod) = start("restore.yaml", Access::EXT4, Source::Snapshot(&snapshot));
-    let resize = cluster.kubectl.read(&manifest_path("examples/resize.yaml"));
-    cluster.kubectl.run_with_input("apply", &resize).success();
+    let snapshot = notes.snapshot(&example("snapshot.yaml")[0]);
+    let (restored, restored_pod) = start("restore.yaml");
+    cluster.kubectl.run_with_input("apply", &example("resize.yaml")).success();
     notes.hand_resize_to_kubelet();
 
     assert!(raw_pod.finish().lines().any(|line| line == "hello"));
@@ -92,5 +99,6 @@ fn the_examples_write_grow_and_restore() {
     for claim in [raw, notes, restored] {
         claim.delete();
     }
-    csi.delete_snapshot(&snapshot).unwrap();
+    snapshot.delete();
+    cluster.assert_nothing_was_forbidden();
 }

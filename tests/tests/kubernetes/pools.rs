@@ -2,7 +2,6 @@
 
 use blockagent_tests::guest::PoolLab;
 use blockagent_tests::{Access, MIB, Source};
-use serde_json::json;
 
 use crate::lab::{self, Driver, each};
 
@@ -20,22 +19,15 @@ fn two_classes_put_their_volumes_in_two_pools_one_of_them_on_two_hot_plugged_nvm
     assert_eq!(node.ready("fast", 2).available_bytes, capacity().unwrap());
 
     let wanted = [
-        ("blockagent-local", Access::EXT4, "Filesystem"),
-        ("blockagent-fast", Access::EXT4, "Filesystem"),
-        ("blockagent-fast", Access::Block, "Block"),
+        ("blockagent-local", Access::EXT4),
+        ("blockagent-fast", Access::EXT4),
+        ("blockagent-fast", Access::Block),
     ];
     let guest = &cluster.guest;
     let cluster = &*cluster;
-    let found = each(wanted, |(class, access, mode)| {
-        let claim = json!({
-            "apiVersion": "v1", "kind": "PersistentVolumeClaim",
-            "metadata": {"name": format!("claim{}", guest.next_number())},
-            "spec": {
-                "storageClassName": class, "accessModes": ["ReadWriteOnce"], "volumeMode": mode,
-                "resources": {"requests": {"storage": "32Mi"}},
-            },
-        });
-        let claim = cluster.provision(&claim, Driver::Local, access, Source::Empty);
+    let found = each(wanted, |(class, access)| {
+        let object = cluster.claim_object(class, access, 32 * MIB);
+        let claim = cluster.create_claim(Driver::Local, &object);
         let file = if access == Access::Block { "/data" } else { "/data/note" };
         claim.run(&format!("echo {class} | dd of={file} conv=fsync status=none"));
         claim.release();

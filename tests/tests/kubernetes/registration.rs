@@ -3,7 +3,7 @@
 use blockagent_tests::{SHIM_UID, assert_mentions, cases};
 use serde_json::{Value, json};
 
-use crate::lab::{self, Driver, INSTANCE, NODE, ZONE};
+use crate::lab::{self, Driver, INSTANCE, NODE, ZONE, restarts};
 
 #[test]
 fn kubelet_registers_both_drivers_in_the_csinode() {
@@ -33,7 +33,6 @@ fn a_registration_that_failed_is_repeated_without_a_restart() {
     let rules = cluster.kubectl.get(&role)["rules"].take();
     cluster.kubectl.patch(&role, json!({"rules": []}));
     let old = cluster.shim(Driver::Ebs);
-    let restarts = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
     let (container, next) = (old.container(), restarts(&old.object()).map(|count| count + 1));
     cluster.guest.run(format!("ctr --namespace k8s.io task kill --signal KILL {container}"));
     lab::wait_for("two failed registrations", || {

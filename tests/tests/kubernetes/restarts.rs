@@ -1,9 +1,8 @@
 //! Restarts beneath running pods, and a node that drains.
 
 use blockagent_tests::Access;
-use serde_json::Value;
 
-use crate::lab::{self, Cluster, Driver, NODE, Writer, each, wait_for};
+use crate::lab::{self, Cluster, Driver, NODE, Writer, each, restarts, wait_for};
 
 #[test]
 fn restarts_disturb_no_pod_and_deleting_the_pods_leaves_nothing() {
@@ -21,7 +20,6 @@ fn restarts_disturb_no_pod_and_deleting_the_pods_leaves_nothing() {
 
     // A shim that is killed leaves its sockets behind.
     each(Driver::BOTH, |driver| {
-        let restarts = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
         let shim = cluster.shim(driver);
         let (container, before) = (shim.container(), restarts(&shim.object()).unwrap());
         guest.run(format!("ctr --namespace k8s.io task kill --signal KILL {container}"));

@@ -1,14 +1,16 @@
 #!/bin/sh
-# Runs in the guest. Starts containerd, and gives it images with the names that the manifests use.
+# Runs in the guest. Starts containerd, with a pod network, the project's image and busybox.
 set -eu
-mkdir -p /etc/cni/net.d /run/images
-# Pods use the host's network, but a node is not ready without a CNI config.
-echo '{"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "loopback"}]}' \
-    >/etc/cni/net.d/lab.conflist
+mkdir -p /etc/cni/net.d
+cat >/etc/cni/net.d/lab.conflist <<'END'
+{"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "ptp",
+    "ipam": {"type": "host-local", "subnet": "10.1.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}}]}
+END
 cat >/etc/containerd/config.toml <<'END'
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "busybox:1.37"
+cni.bin_dir = "/extra"
 [timeouts]
 "io.containerd.timeout.shim.cleanup" = "5m"
 "io.containerd.timeout.shim.load" = "5m"
@@ -16,28 +18,6 @@ sandbox_image = "busybox:1.37"
 "io.containerd.timeout.task.state" = "5m"
 END
 systemctl start containerd
-cd /run/images
 
-# import NAME CONFIG: makes an image of the folder root.
-import() {
-    tar -cf layer.tar -C root .
-    digest=$(sha256sum layer.tar | cut -d ' ' -f 1)
-    printf '{"os": "linux", "architecture": "amd64", "config": %s,
-        "rootfs": {"type": "layers", "diff_ids": ["sha256:%s"]}}' "$2" "$digest" >config.json
-    printf '[{"Config": "config.json", "RepoTags": ["%s"], "Layers": ["layer.tar"]}]' "$1" \
-        >manifest.json
-    tar -c manifest.json config.json layer.tar | ctr --namespace k8s.io images import -
-    rm -r root layer.tar
-}
-
-mkdir -p root/bin root/tmp
-cp /bin/busybox root/bin/
-chroot root /bin/busybox --install -s /bin
-import busybox:1.37 '{"Cmd": ["sleep", "1d"], "Env": ["PATH=/bin"]}'
-
-# Laid out as the Containerfile does, except that this build needs its libraries.
-mkdir root
-cp /usr/bin/blockagent-csi root/
-ldd root/blockagent-csi | grep -o '/[^ ]*' | xargs cp --parents --dereference -t root
-import "blockagent-csi:$(root/blockagent-csi --version | cut -d ' ' -f 2)" \
-    '{"Entrypoint": ["/blockagent-csi"], "User": "19788:19788"}'
+ctr --namespace k8s.io images import /extra/blockagent-csi.tar
+/extra/import.sh busybox:1.37 /bin/busybox '{"Cmd": ["sleep", "1d"], "Env": ["PATH=/bin"]}'

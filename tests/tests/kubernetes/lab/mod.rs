@@ -4,6 +4,9 @@ mod claim;
 mod node;
 mod pod;
 mod shim;
+mod sidecars;
+mod snapshot;
+mod stand_ins;
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -13,10 +16,13 @@ use std::thread;
 use blockagent_tests::cluster::{ControlPlane, WAIT_TIMEOUT, program};
 pub use blockagent_tests::cluster::{Kubectl, NODE, condition, wait_for};
 use blockagent_tests::guest::Guest;
+use blockagent_tests::process::built_program;
 
 pub use self::claim::Claim;
-pub use self::pod::{Pod, Writer};
+pub use self::pod::{Pod, Writer, restarts};
 pub use self::shim::Driver;
+use self::shim::XFS_CLASS;
+pub use self::sidecars::Sidecars;
 
 pub const ZONE: &str = "us-east-1a";
 pub const INSTANCE: &str = "i-0123456789abcdef0";
@@ -24,6 +30,7 @@ pub const INSTANCE: &str = "i-0123456789abcdef0";
 pub struct Cluster {
     pub kubectl: Kubectl,
     pub guest: Guest,
+    pub sidecars: Sidecars,
     /// The Node before any shim ran on it.
     pub new_node: serde_json::Value,
     /// The lab sets up its NVMe target at the first attach, which two must not do at once.
@@ -32,14 +39,7 @@ pub struct Cluster {
 }
 
 static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
-    let (control_plane, guest) = thread::scope(|scope| {
-        let guest = scope.spawn(node::boot);
-        (ControlPlane::start(), guest.join().unwrap())
-    });
-    let kubectl = control_plane.admin();
-    let new_node = node::join(&guest, &control_plane);
-    let attaching = Mutex::default();
-    let cluster = Cluster { kubectl, guest, new_node, attaching, _control_plane: control_plane };
+    let cluster = Cluster::start();
     cluster.deploy();
     cluster
 });
@@ -58,6 +58,12 @@ pub fn exclusive() -> ClusterGuard<impl Sized> {
         cluster: &CLUSTER,
         _guard: CLUSTER_LOCK.write().unwrap_or_else(PoisonError::into_inner),
     }
+}
+
+/// A second cluster, with no driver installed. It is for one test.
+pub fn without_drivers() -> ClusterGuard<()> {
+    static CLUSTER: LazyLock<Cluster> = LazyLock::new(Cluster::start);
+    ClusterGuard { cluster: &CLUSTER, _guard: () }
 }
 
 pub struct ClusterGuard<G> {
@@ -84,6 +90,39 @@ impl<G> Drop for ClusterGuard<G> {
 }
 
 impl Cluster {
+    fn start() -> Self {
+        let sidecars = Sidecars::detect();
+        let (control_plane, guest) = thread::scope(|scope| {
+            let guest = scope.spawn(|| node::boot(sidecars));
+            let mut control_plane = ControlPlane::start();
+            control_plane.admin().install_snapshot_types();
+            if sidecars == Sidecars::Real {
+                let flags = "--kubeconfig=admin --enable-distributed-snapshotting";
+                control_plane.keep(sidecars::SNAPSHOT_CONTROLLER, flags);
+            }
+            (control_plane, guest.join().unwrap())
+        });
+        let kubectl = control_plane.admin();
+        let new_node = node::join(&guest, &control_plane);
+        let attaching = Mutex::default();
+        Self { kubectl, guest, sidecars, new_node, attaching, _control_plane: control_plane }
+    }
+
+    #[track_caller]
+    pub fn wait_until_gone(&self, what: &str) {
+        self.kubectl
+            .run(&format!("wait --for=delete --timeout={}s {what}", WAIT_TIMEOUT.as_secs()));
+    }
+
+    /// Checks that the API server has refused nothing to the controller's and the sidecars' pods.
+    #[track_caller]
+    pub fn assert_nothing_was_forbidden(&self) {
+        let logs = "/var/log/pods/kube-system_blockagent-controller-*/*/*.log \
+                    /var/log/pods/kube-system_blockagent-local-*/*/*.log";
+        // grep's status is 1 if it finds nothing, and 2 if there are no such logs.
+        assert_eq!(self.guest.run(format!("grep -i forbidden {logs} || [ $? = 1 ]")), "");
+    }
+
     fn diagnostics(&self) -> String {
         let events = self.kubectl.run("get events -A --field-selector type=Warning");
         let pods = self.kubectl.run("get pods -A");
@@ -100,6 +139,13 @@ impl Cluster {
 /// A path beneath deploy/kubernetes.
 pub fn manifest_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/kubernetes").join(path)
+}
+
+/// A path beneath cargo's target folder, which make has built.
+pub fn built_path(path: &str) -> PathBuf {
+    let path = built_program("blockagent").ancestors().nth(2).unwrap().join(path);
+    assert!(path.exists(), "{} is missing; run these tests with make", path.display());
+    path
 }
 
 /// Does the same to each item, all at once.

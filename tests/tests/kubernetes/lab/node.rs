@@ -1,22 +1,35 @@
 //! Makes the guest a worker node.
 
 use std::fs;
+use std::path::Path;
 
 use blockagent_tests::cluster::{ControlPlane, SERVICE_IP};
 use blockagent_tests::guest::{Guest, Machine};
 use blockagent_tests::process::built_program;
 use serde_json::{Value, json};
 
-use super::{INSTANCE, NODE, ZONE, condition, program};
+use super::{INSTANCE, NODE, Sidecars, ZONE, built_path, condition, program, sidecars};
 
 const NODE_IP: &str = "10.0.0.2";
 const TUNNEL: &str = "/run/tunnel.sock";
 
 /// Boots a guest with the package installed, and containerd running with the images.
-pub fn boot() -> Guest {
+pub fn boot(sidecars: Sidecars) -> Guest {
+    let mut files = vec![
+        program("kubelet"),
+        built_program("guest-tunnel"),
+        built_path("image/blockagent-csi.tar"),
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kubernetes/lab/import.sh").into(),
+    ];
+    files.extend(["host-local", "loopback", "ptp"].map(|it| Path::new("/usr/lib/cni").join(it)));
+    if sidecars == Sidecars::Real {
+        files.extend(sidecars::IN_PODS.map(program));
+    }
     let extra = tempfile::tempdir().unwrap();
-    fs::copy(program("kubelet"), extra.path().join("kubelet")).unwrap();
-    fs::copy(built_program("guest-tunnel"), extra.path().join("guest-tunnel")).unwrap();
+    for file in files {
+        let copied = fs::copy(&file, extra.path().join(file.file_name().unwrap()));
+        copied.unwrap_or_else(|error| panic!("copying {}: {error}", file.display()));
+    }
     let guest = Guest::boot(Machine { memory_mib: 2048, extra: Some(extra.path().into()) });
     // Not `Guest::install`: the package must do with its own config, and before kubelet ever ran.
     guest.run("dpkg --install /lab/blockagent.deb");
@@ -55,6 +68,8 @@ fn kubelet_config() -> Value {
         ],
         // It is containerd's default too, and spares the emulated systemd three units a pod.
         "cgroupDriver": "cgroupfs",
+        // Nothing looks up a name, but with no server kubelet warns about each pod.
+        "clusterDNS": ["10.96.0.10"],
         "resolvConf": "", "makeIPTablesUtilChains": false,
         "enableServer": false,
         // Kubelet starts a mount, and notices a resize, only at these intervals.

@@ -9,6 +9,8 @@ pub struct Pod<'a> {
     kubectl: Kubectl,
     pub name: String,
     pub uid: String,
+    /// The name of its first container, which the methods here are about.
+    main: String,
 }
 
 impl<'a> Pod<'a> {
@@ -17,10 +19,11 @@ impl<'a> Pod<'a> {
         let kubectl = &cluster.kubectl;
         let kubectl =
             if field("namespace") == "default" { kubectl.clone() } else { kubectl.system() };
-        Self { cluster, kubectl, name: field("name"), uid: field("uid") }
+        let main = object["spec"]["containers"][0]["name"].as_str().unwrap().into();
+        Self { cluster, kubectl, name: field("name"), uid: field("uid"), main }
     }
 
-    /// Creates the pod, on the host's network.
+    /// Creates the pod, on the host's network, which is quicker to start.
     pub fn create(cluster: &'a Cluster, mut object: Value) -> Self {
         object["spec"]["hostNetwork"] = true.into();
         Self::of(cluster, &cluster.kubectl.run_with_input("create -o json", &[object]).json())
@@ -37,9 +40,9 @@ impl<'a> Pod<'a> {
         self.kubectl.watch("pod", &self.name, is_past)["status"]["phase"].take()
     }
 
-    /// What its latest container has printed. The API server has no route to kubelet.
+    /// What its container has printed since it last started. The API server has no route to kubelet.
     pub fn log(&self) -> String {
-        let files = format!("/var/log/pods/*_{}/*/*.log", self.uid);
+        let files = format!("/var/log/pods/*_{}/{}/*.log", self.uid, self.main);
         let script = format!("for file in {files}; do :; done; [ ! -e $file ] || cat $file");
         let lines = self.cluster.guest.run(script);
         let printed = lines.lines().map(|line| line.splitn(4, ' ').nth(3).unwrap_or(""));
@@ -68,9 +71,20 @@ impl<'a> Pod<'a> {
 
     /// The id by which containerd knows its container.
     pub fn container(&self) -> String {
-        let id = self.object()["status"]["containerStatuses"][0]["containerID"].take();
+        let id = main_status(&self.object())["containerID"].clone();
         id.as_str().unwrap().trim_start_matches("containerd://").into()
     }
+}
+
+/// The status of a pod's first container, or null. Kubelet sorts the statuses by name.
+fn main_status(pod: &Value) -> &Value {
+    let mut all = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
+    all.find(|it| it["name"] == pod["spec"]["containers"][0]["name"]).unwrap_or(&Value::Null)
+}
+
+/// How often a pod's first container has been restarted.
+pub fn restarts(pod: &Value) -> Option<u64> {
+    main_status(pod)["restartCount"].as_u64()
 }
 
 impl<'a> Claim<'a> {
@@ -123,6 +137,10 @@ impl<'a> Claim<'a> {
 pub struct Writer<'a>(Pod<'a>);
 
 impl Writer<'_> {
+    pub fn pod(&self) -> &Pod<'_> {
+        &self.0
+    }
+
     /// The last number that it wrote, and the size of its volume then.
     fn latest(&self) -> (u64, u64) {
         let log = self.0.log();

@@ -1,9 +1,13 @@
-//! The shims' pods.
+//! The drivers' manifests, and the shims' pods.
 
 use blockagent_tests::Csi;
 use serde_json::{Value, json};
 
-use super::{Cluster, NODE, Pod, WAIT_TIMEOUT, condition, each, manifest_path, wait_for};
+use super::{
+    Cluster, NODE, Pod, Sidecars, WAIT_TIMEOUT, condition, each, manifest_path, sidecars, wait_for,
+};
+
+pub const XFS_CLASS: &str = "blockagent-local-xfs";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Driver {
@@ -30,21 +34,35 @@ impl Driver {
 
 impl Cluster {
     pub(super) fn deploy(&self) {
-        self.kubectl.create(&self.kubectl.read(&manifest_path("extras/ebs-driver.yaml"))[0]);
+        if self.sidecars == Sidecars::Real {
+            self.import_sidecars(&self.kubectl.read(&manifest_path("local")));
+        }
+        for extra in ["extras/ebs-driver.yaml", "extras/local-snapshot-class.yaml"] {
+            self.kubectl.create(&self.kubectl.read(&manifest_path(extra))[0]);
+        }
+        self.copy_local_class(XFS_CLASS, "csi.storage.k8s.io/fstype", "xfs");
         self.redeploy(&[]);
         self.kubectl.watch("node", NODE, |node| !node["spec"].to_string().contains("not-ready"));
     }
 
-    /// Applies the shipped manifests, less the sidecars and on the host's network, with `flags`
-    /// added. Returns once kubelet has registered shims that have those flags.
+    /// Creates a copy of the shipped StorageClass, with one parameter set.
+    pub fn copy_local_class(&self, name: &str, parameter: &str, value: &str) {
+        let mut class = self.kubectl.read(&manifest_path("local/storage-class.yaml")).remove(0);
+        class["metadata"]["name"] = name.into();
+        class["parameters"][parameter] = value.into();
+        self.kubectl.create(&class);
+    }
+
+    /// Applies the shipped manifests, less any sidecars that have stand-ins, with `flags` added.
+    /// Returns once kubelet has registered shims that have those flags.
     pub fn redeploy(&self, flags: &[&str]) {
         each(Driver::BOTH, |driver| {
             let mut objects = self.kubectl.read(&manifest_path(driver.backend()));
-            objects.retain(|object| object["kind"] != "Deployment");
+            if self.sidecars == Sidecars::StandIns {
+                sidecars::remove(&mut objects);
+            }
             let set = objects.iter_mut().find(|object| object["kind"] == "DaemonSet").unwrap();
             let spec = &mut set["spec"]["template"]["spec"];
-            spec["hostNetwork"] = true.into();
-            spec["containers"].as_array_mut().unwrap().retain(|it| it["name"] == "shim");
             let args = &mut spec["containers"][0]["args"];
             args.as_array_mut().unwrap().extend(flags.iter().map(|flag| json!(flag)));
             let args = args.clone();
@@ -59,7 +77,8 @@ impl Cluster {
 
     /// Waits for a pod of the driver's that is as `wanted`, ready and registered.
     pub fn shim_where(&self, driver: Driver, wanted: impl Fn(&Value) -> bool) -> Pod<'_> {
-        let pods = format!("pods --selector=app.kubernetes.io/instance={}", driver.instance());
+        let instance = format!("app.kubernetes.io/instance={}", driver.instance());
+        let pods = format!("pods --selector=app.kubernetes.io/component=shim,{instance}");
         let found = self.kubectl.system().watch_any(&pods, |pod| {
             let stays = pod["metadata"]["deletionTimestamp"].is_null();
             stays && condition(pod, "Ready")["status"] == "True" && wanted(pod)
