@@ -39,7 +39,7 @@ fn adopting_upgrading_uninstalling_and_installing_again_disturb_no_pod() {
     assert_running(cluster, VERSION);
     assert_eq!(identities(), before, "after today's manifests");
 
-    helm(cluster, &format!("install {CHART} --take-ownership"));
+    helm(cluster, &format!("install {CHART} --take-ownership --server-side=false"));
     assert_running(cluster, VERSION);
     assert_new_claims_work(cluster);
     assert_eq!(identities(), before, "after the adoption");

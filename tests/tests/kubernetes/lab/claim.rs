@@ -4,6 +4,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use blockagent_proto::id;
+use blockagent_tests::cluster::objects::SELECTED_NODE;
 use blockagent_tests::guest::Target;
 use blockagent_tests::{Access, GIB, MIB, data, retry};
 use serde_json::{Value, json};
@@ -90,8 +91,7 @@ impl<'a> Claim<'a> {
     /// Waits until the scheduler or blockagent-controller has sent the claim to the node.
     #[track_caller]
     pub fn wait_for_node(&self) {
-        let key = "volume.kubernetes.io/selected-node";
-        self.watch(|claim| claim["metadata"]["annotations"][key] == NODE);
+        self.watch(|claim| claim["metadata"]["annotations"][SELECTED_NODE] == NODE);
     }
 
     /// The real provisioner acts only once the claim has a node.

@@ -1,6 +1,7 @@
 //! VolumeSnapshots, and the stand-in for the snapshot controller and the snapshotter.
 
 use blockagent_proto::id;
+use blockagent_tests::cluster::objects::MANAGED_BY;
 use blockagent_tests::{Access, retry};
 use serde_json::{Value, json};
 
@@ -55,7 +56,7 @@ impl Snapshot<'_> {
         let kubectl = &self.cluster.kubectl;
         let owner =
             json!({"namespace": "default", "name": self.name, "uid": object["metadata"]["uid"]});
-        let labels = json!({"snapshot.storage.kubernetes.io/managed-by": NODE});
+        let labels = json!({MANAGED_BY: NODE});
         kubectl.create(&json!({
             "apiVersion": object["apiVersion"], "kind": "VolumeSnapshotContent",
             "metadata": {"name": self.content, "labels": labels},
