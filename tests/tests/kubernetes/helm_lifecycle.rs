@@ -54,9 +54,11 @@ fn adopting_upgrading_uninstalling_and_installing_again_disturb_no_pod() {
 
     helm(cluster, "uninstall blockagent --wait");
     let kinds = "daemonsets,deployments,pods,serviceaccounts,roles,rolebindings,clusterroles,\
-                 clusterrolebindings,csidrivers,storageclasses";
+                 clusterrolebindings,storageclasses";
     let left = || cluster.kubectl.system().run(&format!("get -o name {kinds} {OURS}"));
     lab::wait_for("the drivers' objects to go", || left().is_empty().then_some(()));
+    // Without it, Kubernetes would try to attach the writer's volume.
+    cluster.kubectl.get(&format!("csidriver {}", Driver::Local.name()));
     cluster.kubectl.watch("csinode", NODE, |node| node["spec"]["drivers"].is_null());
     assert_eq!(identities(), before, "with no driver");
 
