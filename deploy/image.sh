@@ -9,6 +9,7 @@ archive=$2
 version=$("$programs/blockagent-csi" --version)
 # In full, as kubelet asks for it: containerd imports a name just as it is written.
 name=docker.io/library/blockagent-csi:${version##* }
+epoch=1970-01-01T00:00:00Z
 
 mkdir -p "$(dirname "$archive")"
 work=$(mktemp -d "$archive.XXXXXX")
@@ -27,8 +28,8 @@ pack() {
     pack --file layer.tar --directory root LICENSE blockagent-controller blockagent-csi
     umoci init --layout oci
     umoci new --image "oci:$name"
-    umoci raw add-layer --image "oci:$name" --no-history layer.tar
-    umoci config --image "oci:$name" --no-history --created 1970-01-01T00:00:00Z \
+    umoci raw add-layer --image "oci:$name" --history.created $epoch layer.tar
+    umoci config --image "oci:$name" --no-history --created $epoch \
         --config.entrypoint /blockagent-csi --config.user 19788:19788
     umoci gc --layout oci
     pack --file image.tar --directory oci --mode=u=rwX,go=rX oci-layout index.json blobs

@@ -3,7 +3,7 @@
 use std::fs;
 
 use blockagent_tests::{GIB, Output, assert_mentions};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::lab::{self, Driver, manifest_path};
 
@@ -66,11 +66,8 @@ fn only_the_socket_folders_keep_the_pods_from_the_restricted_standard() {
 }
 
 #[test]
-fn the_controller_becomes_ready_in_its_deployment() {
-    let cluster = lab::shared();
-    let is_ready = |deployment: &Value| deployment["status"]["readyReplicas"] == 1;
-    cluster.kubectl.system().watch("deployment", "blockagent-controller", is_ready);
-    cluster.assert_nothing_was_forbidden();
+fn the_controller_becomes_ready_with_the_rights_of_its_deployment() {
+    lab::shared().assert_nothing_was_forbidden();
 }
 
 #[test]

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, PoisonError, RwLock};
 use std::thread;
 
-use blockagent_tests::cluster::{ControlPlane, WAIT_TIMEOUT, program};
+use blockagent_tests::cluster::{CONTROLLER, ControlPlane, WAIT_TIMEOUT, program};
 pub use blockagent_tests::cluster::{Kubectl, NODE, condition, wait_for};
 use blockagent_tests::guest::Guest;
 use blockagent_tests::process::built_program;
@@ -114,9 +114,12 @@ impl Cluster {
             .run(&format!("wait --for=delete --timeout={}s {what}", WAIT_TIMEOUT.as_secs()));
     }
 
-    /// Checks that the API server has refused nothing to the controller's and the sidecars' pods.
+    /// Waits until the controller is ready, and checks that the API server has refused nothing to
+    /// it or to the sidecars.
     #[track_caller]
     pub fn assert_nothing_was_forbidden(&self) {
+        let is_ready = |it: &serde_json::Value| it["status"]["readyReplicas"] == 1;
+        self.kubectl.system().watch("deployment", CONTROLLER, is_ready);
         let logs = "/var/log/pods/kube-system_blockagent-controller-*/*/*.log \
                     /var/log/pods/kube-system_blockagent-local-*/*/*.log";
         // grep's status is 1 if it finds nothing, and 2 if there are no such logs.

@@ -31,7 +31,7 @@ impl Sidecars {
             Err(error) => error,
         };
         // The test runner would hide what `eprintln!` prints.
-        writeln!(io::stderr(), "Sidecars: {line}").unwrap();
+        io::stderr().write_all(format!("Sidecars: {line}\n").as_bytes()).unwrap();
         found.unwrap()
     }
 
