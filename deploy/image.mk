@@ -1,6 +1,7 @@
 # make image   builds the container image, as the OCI archive target/image/blockagent-csi.tar
 
 HOST_TARGET = $(shell rustc --print host-tuple)
+TEST_PACKAGES += umoci
 
 .PHONY: image
 
