@@ -3,7 +3,9 @@
 use sha2::{Digest, Sha256};
 
 const DIGEST_DIGITS: usize = 20;
-const MAX_LABEL_VALUE: usize = 63;
+
+/// The most bytes that the value of a Kubernetes label can hold.
+pub const MAX_LABEL_VALUE: usize = 63;
 
 /// The id of the pool volume with this name.
 pub fn for_pool_volume(name: &str) -> String {

@@ -1,12 +1,13 @@
 //! The controller's memory in a large cluster, beside a real control plane.
 
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use blockagent_tests::cluster::objects::*;
 use blockagent_tests::cluster::{Controller, NodelessCluster};
 
 use crate::Scale;
+use crate::footprint::process_status;
 use crate::report::Report;
 use crate::report::Target::{self, AtMost};
 
@@ -20,7 +21,8 @@ pub fn run(scale: Scale, report: &mut Report) {
     let claims = nodes * CLAIMS_ON_A_NODE;
     let mut peak = |when: &str, controller: &Controller| {
         let what = format!("The controller's peak memory, {claims} claims, {when}");
-        report.figure(&what, peak_mebibytes(controller), AtMost(64.0, " MiB"));
+        let mebibytes = process_status(controller.process.pid(), "VmHWM:") / 1024.0;
+        report.figure(&what, mebibytes, AtMost(64.0, " MiB"));
     };
 
     let controller = cluster.controller("1h");
@@ -59,12 +61,4 @@ pub fn run(scale: Scale, report: &mut Report) {
         start_up.as_secs_f64(),
         Target::None(" s"),
     );
-}
-
-fn peak_mebibytes(controller: &Controller) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", controller.process.pid()));
-    let kibibytes = |status: String| -> Option<f64> {
-        status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()
-    };
-    status.ok().and_then(kibibytes).expect("the controller is running") / 1024.0
 }

@@ -65,19 +65,7 @@ fn measure(node: &Node, scale: Scale) -> Footprint {
     // Idle worker threads end after 10 s.
     thread::sleep(Duration::from_millis(scale.of(11_000).min(11_000) as u64));
     let pids = [node.agent_pid(), node.local().process.pid()];
-    let status = |key: &str| {
-        let value = |pid| {
-            let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-            status
-                .lines()
-                .find_map(|line| line.strip_prefix(key))?
-                .split_whitespace()
-                .next()?
-                .parse::<f64>()
-                .ok()
-        };
-        pids.map(|pid| value(pid).expect("the process has a status")).iter().sum::<f64>()
-    };
+    let status = |key| pids.map(|pid| process_status(pid, key)).iter().sum::<f64>();
     let descriptors = pids
         .map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).expect("it has descriptors").count());
     Footprint {
@@ -85,4 +73,11 @@ fn measure(node: &Node, scale: Scale) -> Footprint {
         descriptors: descriptors.iter().sum::<usize>() as f64,
         threads: status("Threads:"),
     }
+}
+
+/// The number after `key` in the process's `/proc` status. Memory is in KiB.
+pub fn process_status(pid: u32, key: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process is running");
+    let line = status.lines().find_map(|line| line.strip_prefix(key));
+    line.and_then(|it| it.split_whitespace().next()?.parse().ok()).expect("its status has the key")
 }

@@ -55,15 +55,16 @@ impl Runner {
         let (mut cluster, mut batch) = (Cluster::default(), Vec::new());
         let mut next_tick = None;
         loop {
-            let mut is_due = tokio::select! {
+            tokio::select! {
                 biased;
-                _ = updates.recv_many(&mut batch, usize::MAX) => false,
-                () = sleep_until(next_tick.unwrap_or_else(Instant::now)), if next_tick.is_some() => true,
-            };
+                _ = updates.recv_many(&mut batch, usize::MAX) => {}
+                () = sleep_until(next_tick.unwrap_or_else(Instant::now)), if next_tick.is_some() => {}
+            }
+            let mut is_due = next_tick.is_some_and(|tick| Instant::now() >= tick);
             for update in batch.drain(..) {
                 is_due |= self.take_in(update, &mut cluster);
             }
-            if !is_due && next_tick.is_none_or(|tick| Instant::now() < tick) {
+            if !is_due {
                 continue;
             }
             // An empty table would pass for a cluster that has lost everything.

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use blockagent_csi::csi;
+use blockagent_proto::id::MAX_LABEL_VALUE;
 use blockagent_proto::v1::{VolumeKind, VolumeRef};
 use blockagent_proto::{LOCAL_DRIVER, LOCAL_TOPOLOGY_KEY};
 use clap::ValueEnum;
@@ -89,7 +90,7 @@ impl Settings {
 /// Whether Kubernetes takes it as a label's value, which is what a topology value becomes.
 pub fn is_label_value(text: &str) -> bool {
     let alphanumeric = |c: char| c.is_ascii_alphanumeric();
-    text.len() <= 63
+    text.len() <= MAX_LABEL_VALUE
         && text.starts_with(alphanumeric)
         && text.ends_with(alphanumeric)
         && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))

@@ -4,10 +4,10 @@
 
 use std::collections::HashMap;
 
+use blockagent_proto::id::MAX_LABEL_VALUE;
+
 use super::{Action, Change, Plan, View};
 use crate::cluster::MANAGED_BY;
-
-const MAX_LABEL_VALUE: usize = 63;
 
 pub fn plan<'a>(view: &View<'a>, plan: &mut Plan<'a>) {
     let cluster = view.cluster;
