@@ -10,7 +10,7 @@ Release: 1
 Summary: Block device agent for Kubernetes nodes
 License: Apache-2.0
 Requires: systemd, e2fsprogs, xfsprogs
-Recommends: dbus, lvm2
+Recommends: cryptsetup, dbus, lvm2
 
 %description
 A daemon that finds, formats, mounts, grows and snapshots a node's volumes,

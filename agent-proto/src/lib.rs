@@ -1,5 +1,5 @@
 //! The blockagent API, and the code that its programs share: the Unix transport,
-//! deadlines, connection limits, a small HTTP server, ids, and human-readable sizes.
+//! deadlines, connection limits, a small HTTP server, ids, and sizes and I/O limits as people write them.
 
 #![forbid(unsafe_code)]
 
@@ -7,6 +7,7 @@ pub mod connections;
 pub mod deadline;
 pub mod http;
 pub mod id;
+pub mod limits;
 pub mod size;
 pub mod transport;
 
@@ -20,6 +21,12 @@ pub mod silence {
 pub mod v1 {
     #![allow(unused_qualifications)]
     tonic::include_proto!("blockagent.v1");
+
+    impl std::fmt::Debug for Passphrase {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.debug_struct("Passphrase").finish_non_exhaustive()
+        }
+    }
 }
 
 /// Where the agent listens unless its config says otherwise.
@@ -27,6 +34,15 @@ pub const DEFAULT_SOCKET: &str = "/run/blockagent/agent.sock";
 
 /// The pool of a request that names none.
 pub const DEFAULT_POOL: &str = "default";
+
+/// What an encrypted pool volume takes beyond its size.
+pub const LUKS_HEADER_BYTES: u64 = 16 << 20;
+
+/// The longest passphrase.
+pub const MAX_PASSPHRASE_BYTES: usize = 8192;
+
+/// The mount option, or the volume attribute, that asks for a disk to be encrypted.
+pub const ENCRYPTED_OPTION: &str = "x-blockagent.encrypted";
 
 /// The CSI driver of pool volumes.
 pub const LOCAL_DRIVER: &str = "local.blockagent.io";
@@ -48,6 +64,13 @@ mod tests {
     use tonic::Status;
 
     use crate::transport::{self, AuthorityRewriter, TransportError};
+
+    #[test]
+    fn a_request_does_not_show_its_passphrase() {
+        let passphrase = Some(crate::v1::Passphrase { value: vec![123; 4] });
+        let shown = format!("{:?}", crate::v1::StageVolumeRequest { passphrase, ..<_>::default() });
+        assert!(shown.contains("Passphrase { .. }") && !shown.contains("123"), "{shown}");
+    }
 
     #[test]
     fn the_released_names_still_work() {

@@ -7,8 +7,8 @@
 //!
 //! `BLOCKAGENT_SHORTEN_TO_SECONDS` then also replaces the waits that no test should sit through.
 //!
-//! The crash walks fail unless they die at every point in this source: the one in the guest at those
-//! whose names start with `lvm.`, and the one on the host at the others.
+//! The crash walks fail unless they die at every point in this source: those in the guest at the ones
+//! whose names start with `lvm.`, `luks.` or `limits.`, and the one on the host at the others.
 
 use std::time::Duration;
 

@@ -14,6 +14,8 @@ const LAYERS: &[&str] = &[
     "ops",
     "volume",
     "backing",
+    "encryption",
+    "limits",
     "filesystem",
     "mount",
     "latency",

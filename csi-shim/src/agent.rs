@@ -27,12 +27,12 @@ impl Agent {
     pub fn begin<T>(&self, request: Request<T>) -> (Call<'_>, T) {
         let allowed = deadline::time_to_answer(request.metadata());
         let due = allowed.and_then(|allowed| Instant::now().checked_add(allowed));
-        (Call { agent: self, due }, request.into_inner())
+        (Call { agent: self, client: self.client.clone(), due }, request.into_inner())
     }
 
     /// For the shim's own calls, which no caller gave a deadline.
     pub fn with_timeout(&self, allowed: Duration) -> Call<'_> {
-        Call { agent: self, due: Some(Instant::now() + allowed) }
+        Call { agent: self, client: self.client.clone(), due: Some(Instant::now() + allowed) }
     }
 }
 
@@ -46,6 +46,7 @@ pub(crate) use call_agent;
 
 pub struct Call<'a> {
     agent: &'a Agent,
+    client: Client,
     due: Option<Instant>,
 }
 
@@ -63,8 +64,30 @@ impl Call<'_> {
         if let Some(due) = self.due {
             request.set_timeout(due.saturating_duration_since(Instant::now()).min(MAX_TIMEOUT));
         }
-        let reply = rpc(self.agent.client.clone(), request).await;
+        let reply = rpc(self.client.clone(), request).await;
         reply.map(Response::into_inner).map_err(|status| to_csi_status(&status, &self.agent.socket))
+    }
+
+    /// Readies the call for a stage, or for a publish that repeats one.
+    pub async fn for_stage(
+        mut self,
+        stage: Option<&v1::StageVolumeRequest>,
+    ) -> Result<Self, Status> {
+        if stage.is_some_and(|it| it.encrypted) && !self.has(v1::Feature::Encryption).await? {
+            let too_old = "this node's blockagent is too old for encryption; upgrade it";
+            return Err(Status::failed_precondition(too_old));
+        }
+        if stage.is_some_and(|it| it.passphrase.is_some()) {
+            // A connection's buffers are freed, and so wiped, only when it closes.
+            self.client = blockagent_proto::client(&self.agent.socket);
+        }
+        Ok(self)
+    }
+
+    /// An agent without the feature would ignore the fields that ask for it.
+    pub async fn has(&self, feature: v1::Feature) -> Result<bool, Status> {
+        let status = call_agent!(self.get_node_status(v1::GetNodeStatusRequest::default()))?;
+        Ok(status.features().any(|it| it == feature))
     }
 
     /// Fails unless the agent answers in time and can serve this backend's volumes.

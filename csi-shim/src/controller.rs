@@ -42,6 +42,11 @@ impl csi::controller_server::Controller for Driver {
             {
                 pool::check_understood(&create, &status)?;
             }
+            for (feature, parameters) in pool::features_needed(&create) {
+                if !call.has(feature).await? {
+                    return Err(pool::too_old_for(parameters));
+                }
+            }
             let created = call_agent!(call.create_volume(create))
                 .map_err(|status| pool::create_failure(&self.settings, &request, status))?;
             let volume = reply::volume(&self.settings, &reply::required(created.volume)?);

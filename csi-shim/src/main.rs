@@ -17,6 +17,7 @@ mod settings;
 mod socket;
 mod translate;
 
+use std::alloc::System;
 use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::process::ExitCode;
@@ -31,6 +32,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::service::Routes;
+use zeroizing_alloc::ZeroAlloc;
 
 use crate::agent::Agent;
 use crate::driver::Driver;
@@ -39,6 +41,10 @@ use crate::flags::{Command, Flags};
 use crate::identity::ProbeLog;
 use crate::registrar::Registrar;
 use crate::settings::Backend;
+
+/// A passphrase passes through the buffers of the HTTP/2 and gRPC libraries, which wipe nothing.
+#[global_allocator]
+static ALLOCATOR: ZeroAlloc<System> = ZeroAlloc(System);
 
 /// How long calls in progress get after a signal. The agent finishes their work regardless, and
 /// the caller's retry collects the result.

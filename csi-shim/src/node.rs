@@ -96,7 +96,9 @@ impl csi::node_server::Node for Driver {
     ) -> Result<Response<csi::NodeStageVolumeResponse>, Status> {
         let (call, request) = self.agent.begin(request);
         logged("NodeStageVolume", &request.volume_id, async {
-            let staged = call_agent!(call.stage_volume(stage::stage(&self.settings, &request)?))?;
+            let stage = stage::stage(&self.settings, &request)?;
+            let call = call.for_stage(Some(&stage)).await?;
+            let staged = call_agent!(call.stage_volume(stage))?;
             log_warnings(&request.volume_id, &staged.warnings);
             Ok(csi::NodeStageVolumeResponse {})
         })
@@ -123,8 +125,9 @@ impl csi::node_server::Node for Driver {
     ) -> Result<Response<csi::NodePublishVolumeResponse>, Status> {
         let (call, request) = self.agent.begin(request);
         logged("NodePublishVolume", &request.volume_id, async {
-            let published =
-                call_agent!(call.publish_volume(stage::publish(&self.settings, &request)?))?;
+            let publish = stage::publish(&self.settings, &request)?;
+            let call = call.for_stage(publish.stage.as_ref()).await?;
+            let published = call_agent!(call.publish_volume(publish))?;
             log_warnings(&request.volume_id, &published.warnings);
             Ok(csi::NodePublishVolumeResponse {})
         })

@@ -95,6 +95,16 @@ impl Agent {
         self.call(query(v1::GetNodeStatusRequest { recheck }), Client::get_node_status).await
     }
 
+    /// Fails if the agent would ignore the fields that ask for `feature`.
+    pub async fn require(&self, feature: v1::Feature, name: &str) -> Result {
+        match self.status(false).await?.features().any(|it| it == feature) {
+            true => Ok(()),
+            false => Err(Error::Agent(format!(
+                "the running agent is too old for {name}; restart or upgrade it"
+            ))),
+        }
+    }
+
     /// Runs `work`, which makes something called `name`. On a terminal, a bar follows its copy.
     pub async fn with_progress<T>(&self, name: &str, work: impl Future<Output = T>) -> T {
         if !io::stderr().is_terminal() {

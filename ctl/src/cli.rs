@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use blockagent_proto::{DEFAULT_POOL, size};
+use blockagent_proto::{DEFAULT_POOL, limits, size};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::orphans;
@@ -63,6 +63,7 @@ pub enum Verb {
   blockctl create data --size 10G --fs xfs
   blockctl create raw --size 1G --block --preallocate
   blockctl create db --size 100G --pool fast
+  blockctl create secrets --size 1G --encrypt
   blockctl create copy --from monday")]
     Create {
         #[command(flatten)]
@@ -72,6 +73,12 @@ pub enum Verb {
         /// Start as a copy of this snapshot or volume
         #[arg(long, value_name = "SOURCE")]
         from: Option<String>,
+        /// Encrypt it with LUKS2. Its first mount sets the passphrase. A copy is as its source
+        #[arg(long)]
+        encrypt: bool,
+        /// Set the passphrase now, to all that this file holds; - is standard input
+        #[arg(long, value_name = "FILE", requires = "encrypt", conflicts_with = "from")]
+        key_file: Option<PathBuf>,
     },
     /// Mount a volume, formatting it first if it is proven empty
     #[command(after_help = "Examples:
@@ -79,6 +86,7 @@ pub enum Verb {
   blockctl mount vol-0a1b2c3d4e5f6a7b8 /mnt/blockagent/old --read-only
   blockctl mount raw --block
   blockctl mount data --persist
+  blockctl mount secrets --key-file /etc/keys/secrets
 
 --persist names a systemd unit. A service that uses the volume gives that name
 in both BindsTo= and After=.")]
@@ -101,6 +109,20 @@ in both BindsTo= and After=.")]
     Trim {
         /// Only this one
         volume: Option<String>,
+    },
+    /// Show, change or lift a volume's I/O limits, at once
+    #[command(after_help = "Examples:
+  blockctl limit data
+  blockctl limit data --read-iops 500 --write-bandwidth 20M
+  blockctl limit data --read-iops none
+  blockctl limit data --clear")]
+    Limit {
+        volume: String,
+        #[command(flatten)]
+        limits: Limits,
+        /// Lift all its limits but those that are given
+        #[arg(long)]
+        clear: bool,
     },
     /// Unmount a volume, keeping its data; this ends a persistent mount, and stops what depends on it
     #[command(visible_alias = "umount", after_help = "Example:\n  blockctl unmount data")]
@@ -229,6 +251,25 @@ pub struct NewVolume {
     /// 512 or 4096 [default: the source's, or 512 for raw block and the pool's best for a filesystem]
     #[arg(long, value_name = "BYTES", value_parser = sector_size)]
     pub sector_size: Option<u32>,
+    #[command(flatten)]
+    pub limits: Limits,
+}
+
+/// Zero is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Args)]
+pub struct Limits {
+    /// Limit the reads a second, such as 500, or none
+    #[arg(long, value_name = "IOPS", value_parser = iops, allow_negative_numbers = true)]
+    pub read_iops: Option<u64>,
+    /// Limit the writes a second
+    #[arg(long, value_name = "IOPS", value_parser = iops, allow_negative_numbers = true)]
+    pub write_iops: Option<u64>,
+    /// Limit the bytes read a second, such as 100M, or none
+    #[arg(long, value_name = "SIZE", value_parser = bandwidth, allow_negative_numbers = true)]
+    pub read_bandwidth: Option<u64>,
+    /// Limit the bytes written a second
+    #[arg(long, value_name = "SIZE", value_parser = bandwidth, allow_negative_numbers = true)]
+    pub write_bandwidth: Option<u64>,
 }
 
 #[derive(Debug, Default, Args)]
@@ -264,6 +305,12 @@ pub struct Mount {
     /// A disk's partition, rather than all of it
     #[arg(long, value_name = "NUMBER")]
     pub partition: Option<u32>,
+    /// Open a disk as a LUKS volume, and encrypt it first if it is proven empty
+    #[arg(long)]
+    pub encrypt: bool,
+    /// The passphrase is all that this file holds; - is standard input. Implies --encrypt [default: ask]
+    #[arg(long, value_name = "FILE")]
+    pub key_file: Option<PathBuf>,
     /// Mount it again at each boot, through a systemd unit that others can depend on
     #[arg(long)]
     pub persist: bool,
@@ -310,6 +357,14 @@ fn nonzero_size(text: &str) -> Result<TypedSize, String> {
 
 fn sector_size(text: &str) -> Result<u32, &'static str> {
     size::parse_sector_size(text).ok_or("a sector has 512 or 4096 bytes")
+}
+
+fn iops(text: &str) -> Result<u64, String> {
+    limits::parse_iops(text).map_err(|error| format!("it {error}"))
+}
+
+fn bandwidth(text: &str) -> Result<u64, String> {
+    limits::parse_bandwidth(text).map_err(|error| format!("it {error}"))
 }
 
 fn interval(text: &str) -> Result<Duration, String> {

@@ -8,20 +8,27 @@ mod error;
 mod man_page;
 mod orphans;
 mod output;
+mod passphrase;
 mod persist;
 mod resolve;
 mod top;
 mod verbs;
 
+use std::alloc::System;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::Parser;
+use zeroizing_alloc::ZeroAlloc;
 
 use crate::agent::Agent;
 use crate::cli::Cli;
 use crate::error::Error;
 use crate::verbs::Session;
+
+/// A passphrase passes through the buffers of the HTTP/2 and gRPC libraries, which wipe nothing.
+#[global_allocator]
+static ALLOCATOR: ZeroAlloc<System> = ZeroAlloc(System);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {

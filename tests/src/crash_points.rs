@@ -21,7 +21,12 @@ pub fn all() -> BTreeSet<String> {
     points
 }
 
-/// Only a pool on disks passes it, and those need device-mapper.
+/// Those of one part of the agent, such as `lvm`.
+pub fn of(part: &str) -> BTreeSet<String> {
+    all().into_iter().filter(|point| point.split('.').next() == Some(part)).collect()
+}
+
+/// It is passed only with device-mapper or cgroup v2.
 pub fn needs_the_guest(point: &str) -> bool {
-    point.starts_with("lvm.")
+    ["lvm.", "luks.", "limits."].iter().any(|prefix| point.starts_with(prefix))
 }

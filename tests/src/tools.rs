@@ -15,7 +15,7 @@ pub struct Tools {
 impl Tools {
     pub(crate) fn new(dir: PathBuf) -> Self {
         let tools = Self { dir };
-        for tool in ["mkfs.ext4", "mkfs.ext3", "mkfs.xfs", "e2fsck", "resize2fs"] {
+        for tool in ["mkfs.ext4", "mkfs.ext3", "mkfs.xfs", "e2fsck", "resize2fs", "cryptsetup"] {
             tools.restore(tool);
         }
         tools

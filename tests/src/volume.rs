@@ -24,6 +24,8 @@ pub struct Volume {
     pub read_only: bool,
     pub volume_context: HashMap<String, String>,
     pub publish_context: HashMap<String, String>,
+    /// The node-stage secret's.
+    pub passphrase: Option<String>,
     pub staging: PathBuf,
     pub target: PathBuf,
 }
@@ -66,6 +68,7 @@ impl Volume {
             read_only: false,
             volume_context: HashMap::new(),
             publish_context: HashMap::new(),
+            passphrase: None,
             staging,
             target: PathBuf::new(),
         };
@@ -98,6 +101,19 @@ impl Volume {
         let mut copy = self.clone();
         copy.volume_context.insert(key.into(), value.into());
         copy
+    }
+
+    /// Also asks for encryption, as a disk needs.
+    pub fn encrypted(&self, passphrase: &str) -> Self {
+        self.with_passphrase(passphrase).with_context(blockagent_proto::ENCRYPTED_OPTION, "true")
+    }
+
+    pub fn with_passphrase(&self, passphrase: &str) -> Self {
+        Self { passphrase: Some(passphrase.into()), ..self.clone() }
+    }
+
+    pub fn without_passphrase(&self) -> Self {
+        Self { passphrase: None, ..self.clone() }
     }
 
     pub fn with_deadline(&self, deadline: Duration) -> Self {
@@ -135,7 +151,7 @@ impl Volume {
             volume_capability: Some(self.capability()),
             volume_context: self.volume_context.clone(),
             publish_context: self.publish_context.clone(),
-            ..Default::default()
+            secrets: self.passphrase.iter().map(|it| ("passphrase".into(), it.clone())).collect(),
         }
     }
 

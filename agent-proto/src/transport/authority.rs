@@ -54,6 +54,9 @@ impl<S: AsyncRead + Unpin> AsyncRead for AuthorityRewriter<S> {
                     return Poll::Ready(Ok(()));
                 }
                 this.received.extend_from_slice(chunk.filled());
+                // A request may hold a passphrase, and only the heap is wiped when it is freed.
+                std::hint::black_box(chunk.filled_mut()).fill(0);
+                std::hint::black_box(&space);
             }
             let used = rewriter.step(&this.received, &mut this.rewritten)?;
             this.received.drain(..used);

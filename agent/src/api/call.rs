@@ -14,7 +14,7 @@ use crate::id::{Printable, VolumeId};
 use crate::ops::queue::Job;
 use crate::threads::Threads;
 use crate::volume::{Error, Outcome, Volume};
-use crate::{filesystem, mount};
+use crate::{encryption, filesystem, mount};
 
 pub struct Call {
     pub caller: Caller,
@@ -95,7 +95,7 @@ impl Api {
                     error => error.to_string(),
                 };
                 tracing::warn!(%volume_id, uid, milliseconds, operation, "failed: {}", Printable(&message));
-                if matches!(error, Error::Filesystem(filesystem::Error::Refused { .. })) {
+                if is_refusal_of_contents(error) {
                     self.metrics.count_refusal();
                 }
                 status::of(volume_id, error).code()
@@ -116,4 +116,13 @@ impl Api {
             Status::unavailable("the call ended without a result. The agent's log has the details.")
         })
     }
+}
+
+fn is_refusal_of_contents(error: &Error) -> bool {
+    use encryption::Error::{DamagedHeader, HasPlainData, NotAskedFor};
+    matches!(
+        error,
+        Error::Filesystem(filesystem::Error::Refused { .. })
+            | Error::Encryption(HasPlainData { .. } | NotAskedFor(_) | DamagedHeader { .. })
+    )
 }

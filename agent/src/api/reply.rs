@@ -9,6 +9,7 @@ use crate::check::{Check, Severity};
 use crate::device::{DeviceInstance, DeviceNode, DiskKind, Listing};
 use crate::filesystem::{Filesystem, Usage};
 use crate::id::{Kind, VolumeId};
+use crate::limits::Limits;
 use crate::ops::queue::Running;
 use crate::volume::{Problem, Report, Staged};
 
@@ -26,7 +27,18 @@ pub fn volume(report: &Report) -> api::Volume {
         staging: report.staged.as_ref().map(|staged| staging(staged, report)),
         problems: report.problems.iter().map(problem).collect(),
         pool: report.entry.as_ref().map(|entry| pool_volume(entry, report)),
+        encrypted: report.is_encrypted(),
+        limits: limits(report.limits()),
     }
+}
+
+pub fn limits(limits: Limits) -> Option<api::IoLimits> {
+    (!limits.is_empty()).then(|| api::IoLimits {
+        read_iops: limits.read_iops.unwrap_or(0),
+        write_iops: limits.write_iops.unwrap_or(0),
+        read_bytes_per_second: limits.read_bytes_per_second.unwrap_or(0),
+        write_bytes_per_second: limits.write_bytes_per_second.unwrap_or(0),
+    })
 }
 
 pub fn snapshot(report: &Report) -> api::Snapshot {
@@ -39,8 +51,9 @@ pub fn snapshot(report: &Report) -> api::Snapshot {
         id,
         name: record.name.clone(),
         source_volume_id: text(record.source.as_ref()),
-        size_bytes: record.size_bytes,
-        requested_bytes: record.request_for(record.size_bytes),
+        size_bytes: record.without_header(record.size_bytes),
+        requested_bytes: record.without_header(record.request_for(record.size_bytes)),
+        encrypted: record.encrypted,
         allocated_bytes: *allocated,
         created_unix_seconds: record.created_unix_seconds.cast_signed(),
         access: Some(access(record.purpose)),
@@ -160,7 +173,7 @@ fn pool_volume(entry: &PoolEntry, report: &Report) -> api::PoolVolume {
         source: record.source.as_ref().map(|id| api::Source { from: Some(from(id)) }),
         claim: record.claim.clone().map(object_name),
         created_unix_seconds: record.created_unix_seconds.cast_signed(),
-        pending_size_bytes: record.pending_size_bytes.unwrap_or(0),
+        pending_size_bytes: record.without_header(record.pending_size_bytes.unwrap_or(0)),
         pool_name: report.pool.clone().unwrap_or_default(),
     }
 }
@@ -179,6 +192,7 @@ fn staging(staged: &Staged, report: &Report) -> api::Staging {
         publications: publications.collect(),
         usage: report.usage.map(usage),
         partition: staged.partition,
+        luks_device: staged.luks_device.iter().map(|it| it.last_seen().to_string()).collect(),
     }
 }
 

@@ -1,16 +1,20 @@
 //! Checks requests, and turns them into the agent's own types.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use blockagent_proto::v1 as api;
+use blockagent_proto::limits::{BYTES_PER_SECOND, IOPS};
+use blockagent_proto::{MAX_PASSPHRASE_BYTES, v1 as api};
 use tonic::Status;
 
 use super::{reply, status};
 use crate::backing::{self, ObjectName, Purpose, SizeRange};
+use crate::encryption::Passphrase;
 use crate::filesystem::{Filesystem, FormatOptions};
 use crate::id::{Kind, VolumeId};
+use crate::limits::Limits;
 use crate::mount::MountOptions;
-use crate::ops::request::{Create, Expand, Publish, Stage};
+use crate::ops::request::{Create, Expand, Limit, Publish, Stage};
 use crate::volume::Error;
 use crate::volume::prepare::FilesystemRequest;
 
@@ -101,8 +105,16 @@ pub fn stage(request: &api::StageVolumeRequest) -> Result<Stage, Status> {
             "is for raw block on disks only. Use a single-node access mode",
         ));
     }
+    let passphrase = request.passphrase.as_ref().map_or(&[][..], |it| &it.value);
+    if passphrase.len() > MAX_PASSPHRASE_BYTES {
+        let problem = format_args!("has over {MAX_PASSPHRASE_BYTES} bytes. Use a shorter one");
+        return Err(invalid("passphrase", problem));
+    }
     Ok(Stage {
         path,
+        multi_node: request.multi_node,
+        encrypted: request.encrypted || mount.as_ref().is_some_and(|mount| mount.options.encrypted),
+        passphrase: Passphrase::new(passphrase),
         read_only: request.read_only || mount.as_ref().is_some_and(|mount| mount.options.read_only),
         mount,
         partition: partition(&id, request.partition)?,
@@ -167,7 +179,44 @@ pub fn create(request: &api::CreateVolumeRequest) -> Result<Create, Status> {
         },
         source: source.transpose()?,
         claim: object_name("claim", request.claim.as_ref())?,
+        encrypted: request.encrypted,
+        limits: limits(request.limits.unwrap_or_default())?,
         name,
+    })
+}
+
+pub fn limit(request: &api::LimitVolumeRequest) -> Result<Limit, Status> {
+    let given = limits(api::IoLimits {
+        read_iops: request.read_iops(),
+        write_iops: request.write_iops(),
+        read_bytes_per_second: request.read_bytes_per_second(),
+        write_bytes_per_second: request.write_bytes_per_second(),
+    })?;
+    Ok(Limit {
+        read_iops: request.read_iops.map(|_| given.read_iops),
+        write_iops: request.write_iops.map(|_| given.write_iops),
+        read_bytes_per_second: request.read_bytes_per_second.map(|_| given.read_bytes_per_second),
+        write_bytes_per_second: request
+            .write_bytes_per_second
+            .map(|_| given.write_bytes_per_second),
+    })
+}
+
+fn limits(limits: api::IoLimits) -> Result<Limits, Status> {
+    let check = |field, limit: u64, range: RangeInclusive<u64>| match limit {
+        0 => Ok(None),
+        _ if range.contains(&limit) => Ok(Some(limit)),
+        _ => {
+            let (low, high) = range.into_inner();
+            Err(invalid(field, format_args!("is {limit}. Use {low} to {high}, or 0 for no limit")))
+        }
+    };
+    let bytes = |field, limit| check(field, limit, BYTES_PER_SECOND);
+    Ok(Limits {
+        read_iops: check("read_iops", limits.read_iops, IOPS)?,
+        write_iops: check("write_iops", limits.write_iops, IOPS)?,
+        read_bytes_per_second: bytes("read_bytes_per_second", limits.read_bytes_per_second)?,
+        write_bytes_per_second: bytes("write_bytes_per_second", limits.write_bytes_per_second)?,
     })
 }
 

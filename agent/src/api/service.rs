@@ -95,6 +95,18 @@ impl Agent for Api {
         Ok(TrimVolumeResponse { changed: freed_bytes > 0, freed_bytes }.into())
     }
 
+    async fn limit_volume(
+        &self,
+        request: Request<LimitVolumeRequest>,
+    ) -> Reply<LimitVolumeResponse> {
+        let (call, request) = Call::open(request)?;
+        call.require_root()?;
+        let (id, want) = (request::volume(request.volume.as_ref())?, request::limit(&request)?);
+        let Outcome { changed, warnings, value: limits, .. } =
+            self.run(&call, call.job("limit", &id), move |it, _| ops::limit(it, want)).await?;
+        Ok(LimitVolumeResponse { changed, limits: reply::limits(limits), warnings }.into())
+    }
+
     async fn inspect_volume(
         &self,
         request: Request<InspectVolumeRequest>,
@@ -251,6 +263,7 @@ impl Agent for Api {
             checks: checks.into_iter().flatten().map(reply::check).collect(),
             version: env!("CARGO_PKG_VERSION").into(),
             operations: self.runner.queue.running().iter().map(|it| reply::operation(it)).collect(),
+            features: [Feature::Encryption, Feature::IoLimits].map(i32::from).into(),
         };
         Ok(response.into())
     }

@@ -10,7 +10,7 @@ use crate::mount::PathError;
 use crate::ops::{CallError, queue};
 use crate::sys::Failure;
 use crate::volume::Error;
-use crate::{backing, device, filesystem, mount, store, tool};
+use crate::{backing, device, encryption, filesystem, mount, store, tool};
 
 pub fn of(id: &VolumeId, error: &Error) -> Status {
     about(id, code(error), error)
@@ -39,7 +39,7 @@ fn code(error: &Error) -> Code {
         NameTaken(_) | AlreadyStagedDifferently(_) | PublishedOtherwise { .. } => {
             Code::AlreadyExists
         }
-        UnlikeSource { .. } => Code::InvalidArgument,
+        UnlikeSource { .. } | EncryptionUnlikeSource { .. } => Code::InvalidArgument,
         SmallerThanSource(_) | LimitBelowMinimum { .. } => Code::OutOfRange,
         TooManyTargets(_) => Code::ResourceExhausted,
         NotGrown { .. } | Stopping | NoAnswer => Code::Unavailable,
@@ -63,6 +63,7 @@ fn code(error: &Error) -> Code {
         | CopyFailedBefore(_)
         | Torn => Code::FailedPrecondition,
         Filesystem(error) => filesystem_code(error),
+        Encryption(error) => encryption_code(error),
         Mount(error) => mount_code(error),
         Backing(error) => backing_code(error),
         Record(error) => record_code(error),
@@ -94,6 +95,24 @@ fn filesystem_code(error: &filesystem::Error) -> Code {
         TooSmall { .. } => Code::OutOfRange,
         BadOption(..) | UnreadableOptions(_) => Code::InvalidArgument,
         Busy { .. } => Code::Unavailable,
+        ToolFailed { .. } => Code::Internal,
+        Tool(error) => tool_code(error),
+        System(failure) => system_code(failure),
+    }
+}
+
+fn encryption_code(error: &encryption::Error) -> Code {
+    use encryption::Error::*;
+    match error {
+        NoPassphrase
+        | NotOpen
+        | WrongPassphrase { .. }
+        | HasPlainData { .. }
+        | CreatedPlain
+        | NotAskedFor(_)
+        | DamagedHeader { .. } => Code::FailedPrecondition,
+        TooSmall { .. } => Code::OutOfRange,
+        Busy => Code::Unavailable,
         ToolFailed { .. } => Code::Internal,
         Tool(error) => tool_code(error),
         System(failure) => system_code(failure),

@@ -29,15 +29,18 @@ pub use pool::{
     COPY_SAMPLE_BYTES, DiskStatus, Draft, Features, Layout, Pool, PoolDisk, PoolType, Progress,
     Source,
 };
-pub use record::{ObjectName, PoolEntry, Purpose, Record};
+pub use record::{ObjectName, PoolEntry, Purpose, Record, header_bytes};
 pub use sectors::choose_sector_size;
 pub use size::{NewSize, SizeComparison, SizeRange};
 pub use space::{Reserve, Space};
 
+use std::fs::File;
+
 use crate::device::{BlockDevice, DeviceNode};
 use crate::filesystem::{Evidence, Filesystem, History, Intent};
 use crate::id::VolumeId;
-use crate::sys::Failure;
+use crate::limits::Limits;
+use crate::sys::{Failure, IoContext};
 use crate::threads::Threads;
 
 /// One kind of storage. Every method blocks, and those that change a volume are called with that
@@ -107,6 +110,11 @@ pub trait Backing: Send + Sync {
         Ok(Evidence::of_device(device, &device.file, history)?)
     }
 
+    /// Opens what [`Self::gather_evidence`] reads: the device, or an image that knows where its data is.
+    fn open_data(&self, _id: &VolumeId, device: &BlockDevice) -> Result<File, Error> {
+        Ok(device.file.try_clone().doing(format_args!("open {}", device.node))?)
+    }
+
     /// Makes it durable that this format is about to start, so that a retry can finish it.
     ///
     /// Keep the intent in [`History::formatting`] only if [`Self::gather_evidence`] reads all of the
@@ -142,6 +150,13 @@ pub trait Backing: Send + Sync {
 
     /// Clears an unstaged volume's used flag, and returns whether that was set.
     fn clear_used_flag(&self, id: &VolumeId, request: ResetRequest<'_>) -> Result<bool, Error>;
+
+    // I/O limits, which are kept beside the history.
+
+    fn limits(&self, key: HistoryKey<'_>) -> Result<Limits, Error>;
+
+    /// Returns once they are durable.
+    fn set_limits(&self, key: HistoryKey<'_>, limits: Limits) -> Result<(), Error>;
 
     // Growing.
 
@@ -260,6 +275,27 @@ pub struct Properties {
     pub is_preallocated: bool,
     /// Blocks that were never written may read as random bytes.
     pub noise_is_blank: bool,
+    pub encryption: Encryption,
+}
+
+impl Properties {
+    fn of_pool_volume(record: &Record) -> Self {
+        let encryption =
+            if record.encrypted { Encryption::Always } else { Encryption::NoNewHeader };
+        Self { created_for: record.purpose.filesystem(), encryption, ..Self::default() }
+    }
+}
+
+/// Who decides whether a volume is encrypted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Encryption {
+    /// Each stage does.
+    #[default]
+    OnRequest,
+    /// It was created encrypted.
+    Always,
+    /// It was created without room for a header. One that its user has written may be opened.
+    NoNewHeader,
 }
 
 /// Whether the storage behind a volume has room for the writes of a mount or a repair.

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use blockagent_proto::LUKS_HEADER_BYTES;
 use serde::{Deserialize, Serialize};
 
 use super::size::{NewSize, likely_request};
 use crate::filesystem::{Filesystem, History};
 use crate::id::VolumeId;
+use crate::limits::Limits;
 use crate::store;
 
 /// A volume's or snapshot's record, with the sizes that its storage has now.
@@ -19,6 +21,14 @@ pub struct PoolEntry {
     pub allocated: u64,
 }
 
+impl PoolEntry {
+    /// The size that its user gets.
+    pub fn usable_size(&self) -> u64 {
+        self.record.without_header(self.size)
+    }
+}
+
+/// Its sizes are those of the storage, and so include a LUKS header.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub name: String,
@@ -40,9 +50,25 @@ pub struct Record {
     /// the storage gets its size, and means nothing until then. Earlier releases ignore or drop it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub requested_bytes: BTreeMap<u64, u64>,
+    /// Never changes, and copies inherit it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub encrypted: bool,
+    /// A snapshot has those that its source had. Earlier releases ignore or drop them.
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
+}
+
+/// What a volume's storage has beyond the size that was asked for.
+pub fn header_bytes(encrypted: bool) -> u64 {
+    if encrypted { LUKS_HEADER_BYTES } else { 0 }
 }
 
 impl Record {
+    /// A size of its storage, as its user sees it.
+    pub fn without_header(&self, size: u64) -> u64 {
+        size.saturating_sub(header_bytes(self.encrypted))
+    }
+
     /// What was asked for when it got `size`. A guess if an earlier release gave it that size.
     pub fn request_for(&self, size: u64) -> u64 {
         self.requested_bytes.get(&size).copied().unwrap_or_else(|| likely_request(size))
@@ -77,12 +103,19 @@ impl Record {
             history: History::default(),
             pending_size_bytes: None,
             requested_bytes: BTreeMap::new(),
+            encrypted: false,
+            limits: Limits::default(),
         }
     }
 }
 
 impl store::Format for Record {
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
+
+    /// A release that knows only version 1 would use an encrypted volume's bare storage.
+    fn version(&self) -> u32 {
+        if self.encrypted { 2 } else { 1 }
+    }
 }
 
 /// What a volume was created for.

@@ -8,6 +8,7 @@ use uuid::Uuid;
 use super::{ObjectName, Purpose, Record};
 use crate::filesystem::{Filesystem, History, Intent};
 use crate::id::VolumeId;
+use crate::limits::Limits;
 use crate::store::{self, Durability};
 
 prop_compose! {
@@ -31,6 +32,8 @@ prop_compose! {
             history: History { used, growth_unfinished, formatting: filesystem.flatten().map(intent), growth_failed_at_size: pending_size_bytes },
             pending_size_bytes,
             requested_bytes: pending_size_bytes.map(|it| (size_bytes, it)).into_iter().collect(),
+            encrypted: used,
+            limits: Limits { write_iops: pending_size_bytes, ..Limits::default() },
         }
     }
 }

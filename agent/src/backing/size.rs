@@ -18,6 +18,12 @@ impl SizeRange {
         sizes.into_iter().find(|&size| size > 0 && self.allows(size))
     }
 
+    /// The range for storage that also holds a header of this size.
+    pub fn plus(self, header_bytes: u64) -> Self {
+        let add = |size: Option<u64>| size.map(|it| it.saturating_add(header_bytes));
+        Self { required: add(self.required), limit: add(self.limit) }
+    }
+
     pub fn allows(self, size: u64) -> bool {
         self.limit.is_none_or(|limit| size <= limit)
     }

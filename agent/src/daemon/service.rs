@@ -62,6 +62,7 @@ async fn serve(config: &Config, predecessor_is_stuck: bool) -> anyhow::Result<()
         tokio::spawn(Arc::clone(&metrics).trace_pool_disks());
     }
     tokio::spawn(ops::maintain(Arc::clone(&runner)));
+    tokio::spawn(ops::keep_limits(Arc::clone(&runner)));
     tokio::spawn(expire_histories(Arc::clone(&runner)));
     if let Some(limit) = sd_notify::watchdog_enabled() {
         tokio::spawn(feed_watchdog(Arc::clone(&runner), limit));

@@ -37,12 +37,16 @@ pub fn remove(node: &DeviceNode, volume: &str) -> Result<(), Error> {
     let Some(name) = name.filter(|it| split_name(it).as_deref() == Some(volume)) else {
         return Ok(());
     };
-    match sys::retry_while_busy(|| sys::mapper::remove(&name)) {
-        Err(error) if sys::is_busy(&error) => return Err(Error::StillInUse(node.clone())),
-        removed => removed.doing(format_args!("deactivate {name}"))?,
-    }
+    remove_named(node, &name)?;
     crash::point("lvm.deactivated");
     Ok(())
+}
+
+pub(super) fn remove_named(node: &DeviceNode, name: &str) -> Result<(), Error> {
+    match sys::retry_while_busy(|| sys::mapper::remove(name)) {
+        Err(error) if sys::is_busy(&error) => Err(Error::StillInUse(node.clone())),
+        removed => Ok(removed.doing(format_args!("deactivate {name}"))?),
+    }
 }
 
 /// LVM joins the two names with a hyphen, and doubles the hyphens within them.

@@ -1,6 +1,7 @@
 //! Block devices: what sysfs says of them, which disk is which, and when that changes.
 
 mod block;
+pub mod crypt;
 mod disk;
 mod inventory;
 pub mod loops;

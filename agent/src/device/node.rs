@@ -87,11 +87,11 @@ impl DeviceNode {
     /// The names of all block devices but those that volumes come and go on, in order.
     pub fn names_of_possible_disks() -> Vec<String> {
         let mut names = entries(Path::new("/sys/class/block")).unwrap_or_default();
-        let is_logical_volume = |name: &str| {
+        let is_mapped_volume = |name: &str| {
             let uuid = sys::read_attribute(format!("/sys/block/{name}/dm/uuid"));
-            uuid.is_ok_and(|it| it.starts_with("LVM-"))
+            uuid.is_ok_and(|it| it.starts_with("LVM-") || it.contains(super::crypt::NAME_PREFIX))
         };
-        names.retain(|name| !name.starts_with("loop") && !is_logical_volume(name));
+        names.retain(|name| !name.starts_with("loop") && !is_mapped_volume(name));
         names.sort();
         names
     }

@@ -1,5 +1,6 @@
 //! Checks what the agent needs of its node. Each failure comes with its fix.
 
+mod optional;
 mod storage;
 
 use std::fs::{self, File};
@@ -14,6 +15,7 @@ use rustix::mount::{FsOpenFlags, fsopen};
 use rustix::thread::CapabilitySet;
 
 use crate::check::{Check, Severity};
+use crate::encryption::CRYPTSETUP;
 use crate::filesystem::Filesystem;
 use crate::latency::Tracer;
 use crate::sys::process::has_capability;
@@ -37,12 +39,13 @@ impl Doctor {
         if run_tools {
             static CHECKING: Mutex<()> = Mutex::new(());
             let _one_at_a_time = lock(&CHECKING);
-            volumes.tools.programs.check_all(&Filesystem::all_tools());
+            volumes.tools.programs.check_all(&[Filesystem::all_tools(), vec![CRYPTSETUP]].concat());
         }
         let mut checks = vec![kernel(), system_calls()];
         checks.extend(capabilities());
         checks.extend(Filesystem::ALL.iter().copied().map(driver));
         checks.extend(Filesystem::all_tools().into_iter().filter_map(|it| tool(volumes, it)));
+        checks.extend(optional::checks(volumes));
         checks.extend([
             uevents(volumes),
             latency_tracing(volumes),
@@ -145,10 +148,7 @@ fn driver(filesystem: Filesystem) -> Check {
 fn tool(volumes: &Volumes, tool: Tool) -> Option<Check> {
     let name = format!("tool {tool}");
     Some(match volumes.tools.programs.last_check(tool)? {
-        Ok(program) => {
-            let (major, minor) = program.version;
-            Check::passed(name, format!("{} runs, version {major}.{minor}", program.path.display()))
-        }
+        Ok(program) => Check::passed(name, program.describe()),
         Err(unusable) => Check::failed(name, Severity::Error, &unusable.problem, unusable.fix()),
     })
 }

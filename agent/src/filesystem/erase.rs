@@ -3,10 +3,10 @@
 use std::io;
 
 use super::direct_file::{DirectFile, block_of};
-use super::{marker, scan, signature};
+use super::{ProvenEmpty, format, marker, scan, signature};
 use crate::crash;
 use crate::device::BlockDevice;
-use crate::sys::direct::BLOCK;
+use crate::sys::direct::{BLOCK, is_zero};
 use crate::sys::{Failure, IoContext};
 
 /// One signature can hide the next, and ZFS has one in each of several hundred blocks.
@@ -36,4 +36,28 @@ pub fn erase(device: &BlockDevice) -> Result<(), Failure> {
         Err(io::Error::other("a signature remains. wipefs --no-act shows it"))
     };
     erase().doing(format_args!("erase {}", device.node))
+}
+
+/// Readies an empty device for a LUKS header that takes its first `header_bytes`. The verdict on the
+/// inside samples other blocks than the proof did, and those may hold what a wipe has left.
+pub fn clear_for_header(
+    device: &BlockDevice,
+    proof: &ProvenEmpty,
+    header_bytes: u64,
+) -> Result<(), Failure> {
+    let clear = || {
+        format::zero_debris(device, proof.debris())?;
+        let direct = DirectFile::writer(&device.file)?;
+        for (offset, len) in scan::samples(direct.size - header_bytes) {
+            if !is_zero(&direct.read(header_bytes + offset, len)?) {
+                direct.zero(header_bytes + offset, len)?;
+            }
+        }
+        direct.flush()
+    };
+    if proof.is_zeroed() {
+        return Ok(());
+    }
+    clear().doing(format_args!("clear {} for encryption", device.node))?;
+    marker::erase(device)
 }

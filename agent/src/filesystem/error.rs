@@ -11,7 +11,7 @@ use crate::sys::Failure;
 use crate::tool::{self, Exit, Tool};
 
 /// Kubelet retries for ever, and would mount the volume between two steps of a repair.
-pub(super) const BEFORE_A_REPAIR: &str = "First stop the workload, so that nothing mounts it meanwhile, and \
+pub const BEFORE_A_REPAIR: &str = "First stop the workload, so that nothing mounts it meanwhile, and \
      take a snapshot or a copy. A disk's /dev name can change, so look it up again with blockctl \
      devices";
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 
-use super::direct_file::DirectFile;
+use super::direct_file::{DirectFile, Mask};
 use super::scan::{Backup, Scan};
 use super::signature::{self, Signature};
 use super::{Error, Filesystem, History, Intent, Superblock, marker};
@@ -47,20 +47,35 @@ impl Evidence {
             .map_err(|cause| Error::Unreadable { device: device.stable_path.clone(), cause })
     }
 
+    /// As [`Self::of_device`], but what `mask` knows to be no data counts as zeros.
+    pub fn of_masked(
+        device: &BlockDevice,
+        data: &File,
+        mask: impl Mask + 'static,
+        history: History,
+    ) -> Result<Self, Error> {
+        DirectFile::reader(data)
+            .and_then(|direct| Self::read(data, &direct.masked(mask), history.formatting))
+            .map_err(|cause| Error::Unreadable { device: device.stable_path.clone(), cause })
+    }
+
     /// Only reads. `recorded` is the format that the volume's record says was begun.
     pub fn gather(device: &File, recorded: Option<Intent>) -> io::Result<Self> {
-        let direct = DirectFile::reader(device)?;
-        let primary = read_primary(&direct)?;
-        let signatures = signature::find(device, &direct)?;
-        let marker = marker::read(&direct)?;
+        Self::read(device, &DirectFile::reader(device)?, recorded)
+    }
+
+    fn read(device: &File, direct: &DirectFile, recorded: Option<Intent>) -> io::Result<Self> {
+        let primary = read_primary(direct)?;
+        let signatures = signature::find(device, direct)?;
+        let marker = marker::read(direct)?;
         if let Some(finished) = primary.filter(|it| !it.in_progress) {
             return Ok(Self { signatures, marker, contents: Contents::Finished(finished) });
         }
         let intent = recorded.or(marker);
-        let mut scan = Scan::read(&direct, marker.map(|_| marker::offset(direct.size)), intent)?;
+        let mut scan = Scan::read(direct, marker.map(|_| marker::offset(direct.size)), intent)?;
         if let Some(Intent { filesystem, .. }) = intent {
             scan.journal =
-                filesystem.0.journal_state(&direct, scan.backups.first().map(|it| it.offset))?;
+                filesystem.0.journal_state(direct, scan.backups.first().map(|it| it.offset))?;
         }
         Ok(Self { signatures, marker, contents: Contents::Other { unfinished: primary, scan } })
     }

@@ -11,6 +11,7 @@ use super::{
 };
 use super::{marker, verdict};
 use crate::crash;
+use crate::device::BlockDevice;
 use crate::sys::IoContext;
 use crate::sys::direct::BLOCK;
 use crate::tool::Program;
@@ -48,7 +49,7 @@ impl UnmountedDevice<'_> {
         let mkfs = self.program(self.filesystem.0.mkfs())?;
         self.check_not_busy(mkfs.tool)?;
         // An intent covers only its own mkfs, so the last one's debris must go first.
-        self.zero_debris(proof.debris())
+        zero_debris(self.device, proof.debris())
             .doing(format_args!("clear an unfinished format from {node}"))?;
         Ok(mkfs)
     }
@@ -65,20 +66,6 @@ impl UnmountedDevice<'_> {
         Err(self.tool_failed(mkfs.tool, exit))
     }
 
-    /// Zeroes the blocks in order. The last is zeroed only once the others are durable.
-    fn zero_debris(&self, blocks: &[u64]) -> io::Result<()> {
-        let Some((last, others)) = blocks.split_last() else { return Ok(()) };
-        let direct = DirectFile::writer(&self.device.file)?;
-        for &offset in others {
-            direct.zero(offset, BLOCK)?;
-            crash::point("format.scrubbing");
-        }
-        direct.flush()?;
-        direct.zero(*last, BLOCK)?;
-        crash::point("format.scrubbed");
-        direct.flush()
-    }
-
     /// Erases the marker if mkfs failed before it left any debris.
     fn erase_unneeded_marker(&self) {
         let policy = Policy { noise_is_blank: true, ..Policy::default() };
@@ -89,4 +76,18 @@ impl UnmountedDevice<'_> {
             tracing::warn!(volume_id = %self.id, "{error}");
         }
     }
+}
+
+/// Zeroes the blocks in order. The last is zeroed only once the others are durable.
+pub(super) fn zero_debris(device: &BlockDevice, blocks: &[u64]) -> io::Result<()> {
+    let Some((last, others)) = blocks.split_last() else { return Ok(()) };
+    let direct = DirectFile::writer(&device.file)?;
+    for &offset in others {
+        direct.zero(offset, BLOCK)?;
+        crash::point("format.scrubbing");
+    }
+    direct.flush()?;
+    direct.zero(*last, BLOCK)?;
+    crash::point("format.scrubbed");
+    direct.flush()
 }

@@ -41,13 +41,14 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use uuid::Uuid;
 
-pub use erase::erase;
-pub use error::Error;
+pub use direct_file::{DirectFile, Mask};
+pub use erase::{clear_for_header, erase};
+pub use error::{BEFORE_A_REPAIR, Error};
 pub use evidence::Evidence;
 pub use health::{Condition, Usage};
 pub use mounted::MountedFilesystem;
 pub use options::FormatOptions;
-pub use refusal::Refusal;
+pub use refusal::{FormatBan, OR_WIPE, Refusal};
 pub use unmounted::UnmountedDevice;
 pub use verdict::{Policy, ProvenEmpty, Verdict, verdict};
 
@@ -200,4 +201,4 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     field
 }
 
-static CRC32C: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
+pub static CRC32C: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);

@@ -18,6 +18,8 @@ pub struct Request {
     pub mount_option_forbids_format: bool,
     /// Blocks that were never written may read as random bytes.
     pub noise_is_blank: bool,
+    /// It is the inside of a LUKS volume whose header has no format intent.
+    pub has_old_header: bool,
     /// A write to the device may fail for lack of space behind it.
     pub is_short_of_space: bool,
 }
@@ -54,6 +56,7 @@ pub enum Step {
     Repair,
     /// If the repair fails, this also keeps the growth from being tried again.
     RepairInterruptedGrowth,
+    /// Also clears the format intent in a LUKS header.
     SetUsedFlag,
 }
 
@@ -103,8 +106,10 @@ pub fn plan(evidence: &Evidence, request: &Request) -> Result<Plan, NoPlan> {
     Ok(Plan { filesystem, before_mount, after_mount })
 }
 
-fn format_ban(request: &Request) -> Option<FormatBan> {
+/// What keeps the request from formatting even an empty device.
+pub fn format_ban(request: &Request) -> Option<FormatBan> {
     let bans = [
+        (request.has_old_header, FormatBan::OldHeader),
         (request.mode.mount_only, FormatBan::Publish),
         (request.config_forbids_format, FormatBan::Config),
         (request.mount_option_forbids_format, FormatBan::MountOption),

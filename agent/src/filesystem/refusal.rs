@@ -5,7 +5,7 @@ use super::error::BEFORE_A_REPAIR;
 use super::scan::Backup;
 use super::signature::Signature;
 
-const OR_WIPE: &str = "or, only if its data is not needed, erase it with blockctl wipe";
+pub const OR_WIPE: &str = "or, only if its data is not needed, erase it with blockctl wipe";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -16,6 +16,11 @@ pub enum Refusal {
         .0, Filesystem::list_names("and")
     )]
     Unsupported(Signature),
+    #[error(
+        "it is encrypted, as it has {0}, but encryption was not asked for. Give its passphrase and \
+         the mount option x-blockagent.encrypted, {OR_WIPE}"
+    )]
+    Encrypted(Signature),
     #[error("it has {0}. Name a partition, use it as a raw block volume, {OR_WIPE}")]
     Partitioned(Signature),
     #[error(
@@ -69,13 +74,26 @@ pub enum FormatBan {
     MountOption,
     #[error("a publish never formats. Stage the volume first")]
     Publish,
+    #[error(
+        "its LUKS header is not new, so its data may be damaged rather than absent. \
+         {BEFORE_A_REPAIR}. Then open it with cryptsetup and check it, or make a filesystem there \
+         if it never had one"
+    )]
+    OldHeader,
+    #[error(
+        "other nodes may be giving it a LUKS header too. Stage it once with a single-node access mode"
+    )]
+    MultiNode,
 }
 
 impl Refusal {
     /// What the agent is not doing.
     pub fn action(&self) -> &'static str {
         match self {
-            Self::OtherFilesystem { .. } | Self::Ambiguous(..) | Self::Damaged { .. } => "mounting",
+            Self::OtherFilesystem { .. }
+            | Self::Ambiguous(..)
+            | Self::Damaged { .. }
+            | Self::Encrypted(_) => "mounting",
             _ => "formatting",
         }
     }

@@ -11,6 +11,7 @@ use rustix::fs::{Advice, fadvise};
 use super::MIB;
 use super::direct_file::{DirectFile, block_of};
 use super::scan::is_noise;
+use crate::sys::direct::is_zero;
 
 /// These have a magic number of three bytes or less, which noise matches now and then.
 #[rustfmt::skip]
@@ -48,12 +49,17 @@ pub fn find(device: &File, direct: &DirectFile) -> io::Result<Vec<Signature>> {
     // libblkid reads through the page cache, which lives on while anyone holds the device open.
     fadvise(device, 0, None, Advice::DontNeed)?;
     read_ahead(device, direct.size);
-    let mut signatures = probe(device).map_err(|_| io::Error::other("libblkid's probe failed"))?;
-    for signature in &mut signatures {
-        if signature.bad_checksum || WEAK.contains(&signature.name.as_str()) {
-            let block = direct.block(block_of(signature.offset.unwrap_or(0)))?;
-            signature.could_be_chance = is_noise(&block);
+    let mut signatures = Vec::new();
+    for mut signature in probe(device).map_err(|_| io::Error::other("libblkid's probe failed"))? {
+        let block = || direct.block(block_of(signature.offset.unwrap_or(0)));
+        // libblkid knows nothing of the mask.
+        if direct.is_masked() && is_zero(&block()?) {
+            continue;
         }
+        if signature.bad_checksum || WEAK.contains(&signature.name.as_str()) {
+            signature.could_be_chance = is_noise(&block()?);
+        }
+        signatures.push(signature);
     }
     Ok(signatures)
 }

@@ -1,6 +1,7 @@
 //! A device that is not mounted, and running a filesystem's tools on it.
 
 use std::io;
+use std::os::fd::AsFd;
 
 use super::direct_file::DirectFile;
 use super::{Error, Filesystem, Superblock, evidence};
@@ -75,7 +76,8 @@ impl UnmountedDevice<'_> {
         self.check_not_busy(program.tool)?;
         let path = sys::fd_path(&self.device.file).display().to_string();
         let args: Vec<_> = options.into_iter().chain([path.clone()]).chain(operand).collect();
-        let Exit { code, output } = self.tools.run(self.id, program, &args, &self.device.file)?;
+        let Exit { code, output } =
+            self.tools.run(self.id, program, &args, &[self.device.file.as_fd()])?;
         Ok(Exit { code, output: output.replace(&path, &self.device.stable_path.to_string_lossy()) })
     }
 

@@ -106,6 +106,7 @@ fn check_no_signatures(signatures: &[&Signature]) -> Result<(), Refusal> {
     Err(match signatures {
         [] => return Ok(()),
         [only] if only.is_partition_table => Refusal::Partitioned((*only).clone()),
+        [only] if only.name == "crypto_LUKS" => Refusal::Encrypted((*only).clone()),
         [only] => match Filesystem::for_type(&only.name) {
             Some(it) => {
                 Refusal::Damaged { name: it.name(), repair_program: it.0.family().repair_program }
@@ -139,6 +140,8 @@ fn debris_in_erasing_order(scan: &Scan) -> Vec<u64> {
 
 fn format_if_allowed(proof: ProvenEmpty, policy: Policy) -> Result<Verdict, Refusal> {
     match policy.ban {
+        // Clearing the used flag would not help with this one.
+        Some(ban @ FormatBan::OldHeader) => Err(Refusal::Banned(ban)),
         _ if policy.history.used => Err(Refusal::Used),
         Some(ban) => Err(Refusal::Banned(ban)),
         None => Ok(Verdict::Format(proof)),

@@ -159,7 +159,7 @@ impl Metrics {
             self.runner.volumes.registry.all().into_iter().filter(|it| it.id.kind() == Kind::Disk);
         let ebs =
             disks.filter(|it| DeviceNode::numbered(it.disk).is_some_and(|disk| disk.is_ebs()));
-        Some(self.ebs.scrape(ebs.map(|it| (it.id, it.device)).collect()).await)
+        Some(self.ebs.scrape(ebs.map(|it| (it.id.clone(), it.storage().clone())).collect()).await)
     }
 
     /// Of every such disk, staged or not, and for any kind of volume: they often lie beneath the pool.

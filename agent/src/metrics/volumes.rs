@@ -36,6 +36,8 @@ pub fn describe(writer: &mut TextWriter, report: &Report) {
         value.into_iter().for_each(|value| writer.gauge(name, help, &[id], value as f64));
     }
 
+    limits(writer, report);
+
     let mut problems: Vec<_> = report.problems.iter().collect();
     problems.dedup_by_key(|problem| problem.reason);
     for problem in problems {
@@ -50,6 +52,23 @@ pub fn describe(writer: &mut TextWriter, report: &Report) {
     }
     if let (Some(staged), Some(stats)) = (&report.staged, &report.stats) {
         io::describe_counters(writer, &io::VOLUME, &[id], &stats.counters, &staged.counters_before);
+    }
+}
+
+/// Labelled as the counters that they are compared with.
+fn limits(writer: &mut TextWriter, report: &Report) {
+    let iops = ("blockagent_volume_limit_iops", "The limit on requests a second.");
+    let bytes = ("blockagent_volume_limit_bytes_per_second", "The limit on bytes a second.");
+    let limits = report.limits();
+    let series = [
+        (iops, "read", limits.read_iops),
+        (iops, "write", limits.write_iops),
+        (bytes, "read", limits.read_bytes_per_second),
+        (bytes, "write", limits.write_bytes_per_second),
+    ];
+    for ((name, help), op, limit) in series {
+        let labels = [("volume_id", report.id.as_str()), ("op", op)];
+        limit.into_iter().for_each(|limit| writer.gauge(name, help, &labels, limit as f64));
     }
 }
 

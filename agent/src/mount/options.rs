@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use blockagent_proto::ENCRYPTED_OPTION;
 use rustix::mount::MountAttrFlags as Attr;
 
 const MAX_OPTIONS: usize = 64;
@@ -73,6 +74,8 @@ pub struct MountOptions {
     pub read_only: bool,
     /// `x-blockagent.format=never` was given.
     pub never_format: bool,
+    /// `x-blockagent.encrypted` was given.
+    pub encrypted: bool,
     /// Flags of the one mount, such as `noexec`.
     pub(super) attributes: Attr,
     /// `None` leaves a bind with its origin's setting.
@@ -87,6 +90,7 @@ impl MountOptions {
         let mut options = Self {
             read_only: false,
             never_format: false,
+            encrypted: false,
             attributes: Attr::empty(),
             atime: None,
             data: Vec::new(),
@@ -130,9 +134,13 @@ impl MountOptions {
             "user" | "users" => self.attributes |= not_suid_or_dev | Attr::MOUNT_ATTR_NOEXEC,
             "owner" | "group" => self.attributes |= not_suid_or_dev,
             _ if lowercase == "x-blockagent.format=never" => self.never_format = true,
+            _ if matches!(lowercase.strip_prefix(ENCRYPTED_OPTION), Some("" | "=true")) => {
+                self.encrypted = true
+            }
             // A misspelt guard must not be ignored like any other `x-` option.
             _ if lowercase.starts_with("x-blockagent") => {
-                let fix = "is unknown. The only one of its kind is x-blockagent.format=never";
+                let fix = "is unknown. The only ones of its kind are x-blockagent.format=never and \
+                     x-blockagent.encrypted";
                 return Err(OptionError::Malformed(option, fix));
             }
             name if lowercase.starts_with("x-") || is_listed(name, NO_EFFECT) => {}
@@ -247,6 +255,10 @@ mod tests {
         assert_eq!(options.canonical(), ["context=s0:c1,c2", "noatime", "nodev"]);
         assert!(!parse(&["ro", "rw"]).unwrap().read_only);
         assert!(parse(&["X-blockagent.format=Never"]).unwrap().never_format);
+        for option in ["x-blockagent.encrypted", "X-blockagent.Encrypted=True"] {
+            assert!(parse(&[option]).unwrap().encrypted && !options.encrypted, "{option}");
+        }
+        assert!(parse(&["x-blockagent.encrypted=no"]).is_err());
     }
 
     #[test]

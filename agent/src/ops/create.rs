@@ -2,7 +2,7 @@
 
 use super::request::Create;
 use crate::backing::{
-    self, PoolEntry, Progress, Purpose, Record, SizeRange, Source, choose_sector_size,
+    self, PoolEntry, Progress, Purpose, Record, SizeRange, Source, choose_sector_size, header_bytes,
 };
 use crate::filesystem::{Evidence, Filesystem, History, Policy, Refusal, Verdict, verdict};
 use crate::id::VolumeId;
@@ -28,8 +28,15 @@ pub fn create(
     let inherited = source.as_ref().map(|source| &source.entry.record);
     let purpose =
         want.purpose.or(inherited.map(|it| it.purpose)).unwrap_or(Purpose::Filesystem(None));
-    let mut size = choose_size(want.size, source.as_ref().map(|source| &source.entry))?;
-    let inherited_request = source.as_ref().map(|it| it.entry.record.request_for(it.entry.size));
+    let encrypted = match (want.encrypted, inherited.map(|it| it.encrypted)) {
+        (Some(wanted), Some(source_is_encrypted)) if wanted != source_is_encrypted => {
+            return Err(Error::EncryptionUnlikeSource { source_is_encrypted });
+        }
+        (wanted, inherited) => wanted.or(inherited).unwrap_or(false),
+    };
+    let source_size = source.as_ref().map(|source| SourceSize::of(&source.entry));
+    let mut size = choose_size(want.size, source_size)?;
+    let inherited_request = source_size.map(|it| it.requested);
     let requested = want.size.required.or(inherited_request).unwrap_or(size);
     if let Purpose::Filesystem(filesystem) = purpose {
         // What the source was created for may not be what it came to hold.
@@ -39,6 +46,8 @@ pub fn create(
             None => size = raise_to_minimum(size, wanted.unwrap_or_default(), want.size)?,
         }
     }
+    let header = header_bytes(encrypted);
+    let (size, requested) = (size + header, requested + header);
     let record = Record {
         name: want.name.clone(),
         created_unix_seconds: unix_seconds(),
@@ -52,8 +61,10 @@ pub fn create(
         history: inherited.map_or(History::default(), |source| source.history),
         pending_size_bytes: None,
         requested_bytes: [(size, requested)].into(),
+        encrypted,
+        limits: want.limits,
     };
-    build(volume, record, want.size.limit, source, progress)
+    build(volume, record, want.size.plus(header).limit, source, progress)
 }
 
 pub fn snapshot(
@@ -172,12 +183,26 @@ fn raise_to_minimum(size: u64, filesystem: Filesystem, range: SizeRange) -> Resu
     }
 }
 
+/// Without any LUKS header.
+#[derive(Clone, Copy)]
+struct SourceSize {
+    size: u64,
+    requested: u64,
+}
+
+impl SourceSize {
+    fn of(entry: &PoolEntry) -> Self {
+        let requested = entry.record.without_header(entry.record.request_for(entry.size));
+        Self { size: entry.usable_size(), requested }
+    }
+}
+
 /// `source` is what is copied, if anything is. Whatever request was enough for it is enough for a copy.
-fn choose_size(range: SizeRange, source: Option<&PoolEntry>) -> Result<u64, Error> {
+fn choose_size(range: SizeRange, source: Option<SourceSize>) -> Result<u64, Error> {
     let no_size_fits = |bytes| Error::from(backing::Error::NoSizeFits(bytes));
     match (range.required, source) {
         (Some(required), Some(source)) if required <= source.size => {
-            let is_enough = required >= source.record.request_for(source.size);
+            let is_enough = required >= source.requested;
             let rounded = range.fit(required).filter(|&size| size >= source.size);
             rounded
                 .or((is_enough && range.allows(source.size)).then_some(source.size))
@@ -196,7 +221,7 @@ fn choose_size(range: SizeRange, source: Option<&PoolEntry>) -> Result<u64, Erro
 
 /// What a repeated create asks for that the first did not.
 fn difference(entry: &PoolEntry, want: &Create, is_thick: bool) -> Option<&'static str> {
-    let (record, range) = (&entry.record, want.size);
+    let (record, range) = (&entry.record, want.size.plus(header_bytes(entry.record.encrypted)));
     let is_its_size = |size| size == record.size_bytes || size == entry.size;
     let led_to_its_size = record.request_for(record.size_bytes)..=record.size_bytes;
     let same_size = range.required.is_none_or(|required| {
@@ -211,10 +236,12 @@ fn difference(entry: &PoolEntry, want: &Create, is_thick: bool) -> Option<&'stat
     };
     let comparisons = [
         (record.source == want.source, "source"),
+        (want.encrypted.is_none_or(|it| it == record.encrypted), "encryption setting"),
         (same_size && range.allows(record.size_bytes), "size"),
         (same_purpose, "access type or filesystem"),
         (is_thick || record.preallocated == want.preallocate, "preallocation setting"),
         (want.sector_size.is_none_or(|size| size == record.sector_size), "sector size"),
+        (want.limits.is_empty() || want.limits == record.limits, "I/O limit"),
     ];
     comparisons.into_iter().find_map(|(same, what)| (!same).then_some(what))
 }

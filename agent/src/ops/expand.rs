@@ -35,7 +35,7 @@ enum Step {
     Grow,
 }
 
-/// The outcome's value is the device's size.
+/// The outcome's value is the storage's size, less what was added for a LUKS header.
 pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> {
     let Volume { id, backing, .. } = volume;
     backing.check_intact(id)?;
@@ -46,10 +46,10 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
         Some(staged) if !want.device_only => open_healthy_mount(volume, staged)?,
         _ => None,
     };
-    let device = stack.as_ref().map(|stack| &stack.top().node);
-    let size = backing.compare_size(id, device, want.size)?;
-    let new_size =
-        NewSize { bytes: size.wanted, requested: want.size.required, limit: want.size.limit };
+    let (device, header) = (stack.as_ref().map(|it| &it.storage().node), volume.header_bytes());
+    let range = want.size.plus(header);
+    let size = backing.compare_size(id, device, range)?;
+    let new_size = NewSize { bytes: size.wanted, requested: range.required, limit: range.limit };
     if want.retry {
         backing.clear_failed_growth(
             staged.as_ref().map_or(HistoryKey { id, file: None }, Staged::history_key),
@@ -62,7 +62,8 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
     let check_room_for_filesystem = || match (&stack, &mount) {
         (Some(stack), Some((filesystem, mount))) if size.current < size.wanted => {
             let mounted = MountedFilesystem::new(*filesystem, mount, stack.top());
-            let grown = MountedFilesystem { device_size: size.wanted, ..mounted };
+            let device_size = mounted.device_size + (size.wanted - size.current);
+            let grown = MountedFilesystem { device_size, ..mounted };
             growth::check_room_for_metadata(volume, &grown)
         }
         _ => Ok(()),
@@ -71,7 +72,7 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
         Step::Nothing => {
             // An agent that was killed just after growing the storage has not synced it.
             backing.grow(id, new_size)?;
-            Ok(Outcome::changed(false).with_value(size.current))
+            Ok(Outcome::changed(false).with_value(size.current.saturating_sub(header)))
         }
         Step::RefuseReadOnly(why) => Err(Error::ReadOnlyGrowth(why)),
         Step::RefusePublished(target) => {
@@ -104,15 +105,16 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
                 set_growth_deferred(volume, staged.as_mut(), false)?;
             }
             let stored = || backing.cached_entry(id).map_or(size.wanted, |it| it.size);
-            Ok(Outcome::changed(true).with_value(device.map_or_else(stored, DeviceNode::size)))
+            let size = device.map_or_else(stored, DeviceNode::size);
+            Ok(Outcome::changed(true).with_value(size.saturating_sub(header)))
         }
     }
 }
 
 /// Finishes a growth that had to wait, now that the volume is staged but has no target.
 pub(super) fn finish_deferred(volume: Volume<'_>, staged: &mut Staged) -> Result<(), Error> {
-    let pending =
-        volume.backing.cached_entry(volume.id).and_then(|it| it.record.pending_size_bytes);
+    let record = volume.backing.cached_entry(volume.id).map(|it| it.record);
+    let pending = record.and_then(|it| Some(it.without_header(it.pending_size_bytes?)));
     if pending.is_none() && !staged.growth_deferred {
         return Ok(());
     }
@@ -158,8 +160,10 @@ fn layers_are_grown(
     stack: &Stack<'_>,
     mount: Option<&(Filesystem, OpenMount)>,
 ) -> Result<bool, Error> {
-    let Some(&(filesystem, ref mount)) = mount else { return Ok(stack.views_are_full_size()?) };
-    Ok(MountedFilesystem::new(filesystem, mount, stack.top()).fills_device()?)
+    let fills_device = |(filesystem, mount): &(Filesystem, OpenMount)| {
+        MountedFilesystem::new(*filesystem, mount, stack.top()).fills_device()
+    };
+    Ok(stack.layers_are_full_size()? && mount.map_or(Ok(true), fills_device)?)
 }
 
 fn grow_layers(

@@ -111,7 +111,7 @@ async fn trim_in_parts(runner: &Arc<Runner>, id: &VolumeId, min_gain: u64) {
 }
 
 /// Runs `work` with the volume's lock held. `None` if the volume is busy, or does not answer.
-async fn run_unless_stuck<T: Clone + Send + Sync + 'static>(
+pub(super) async fn run_unless_stuck<T: Clone + Send + Sync + 'static>(
     runner: &Arc<Runner>,
     operation: &'static str,
     id: &VolumeId,

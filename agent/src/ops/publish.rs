@@ -5,7 +5,7 @@ use super::request::Publish;
 use super::stage::{self, StageState};
 use crate::mount::{self, ConfinedPath, DetachedMount, MountPointType, OpenMount, PathState};
 use crate::volume::{Error, Outcome, Problem, Publication, Stack, Staged, Volume};
-use crate::volume::{health, host_use, mounts, unmount};
+use crate::volume::{health, host_use, limits, mounts, unmount};
 use crate::{backing, crash};
 
 const MAX_TARGETS: usize = 1024;
@@ -90,12 +90,13 @@ fn publish_staged(
         true => expand::finish_deferred(volume, &mut staged),
         false => Ok(()),
     };
-    let before = staged.clone();
+    let (before, limited) = (staged.clone(), limits::apply(&staged));
     bind(volume, want, &mut staged, publication, mount.as_ref(), target).inspect_err(|_| {
         drop(volume.shared.registry.save(&before));
         drop(Stack::detach_view(volume, path));
     })?;
-    Ok(Outcome::changed(true).then(Outcome::warn_on_error("the volume keeps its old size", grown)))
+    let grown = Outcome::warn_on_error("the volume keeps its old size", grown);
+    Ok(Outcome::changed(true).then(grown).then(limited))
 }
 
 /// The publication that is mounted at `target`. A record of one that is not is dropped.
@@ -178,7 +179,10 @@ fn bind(
                 publication.read_only.then(|| stack.attach_view(target.path())).transpose()?;
             match &view {
                 Some(view) => publication.view = Some(view.node.number),
-                None => mounts::set_used_flag(volume, staged)?,
+                None => {
+                    stack.clear_format_intent()?;
+                    mounts::set_used_flag(volume, staged)?;
+                }
             }
             (DetachedMount::bind_device(view.as_ref().unwrap_or(stack.top()))?, Some((stack, view)))
         }

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use crate::backing::{ObjectName, Purpose, SizeRange};
+use crate::encryption::Passphrase;
 use crate::id::VolumeId;
+use crate::limits::Limits;
 use crate::volume::prepare::FilesystemRequest;
 
 #[derive(Clone, Debug)]
@@ -16,6 +18,11 @@ pub struct Stage {
     pub read_only: bool,
     /// 0 for the whole device.
     pub partition: u32,
+    /// Other nodes use the volume too.
+    pub multi_node: bool,
+    /// A volume that was created encrypted is opened without this.
+    pub encrypted: bool,
+    pub passphrase: Option<Passphrase>,
 }
 
 impl Stage {
@@ -63,4 +70,16 @@ pub struct Create {
     /// The snapshot or volume to copy.
     pub source: Option<VolumeId>,
     pub claim: Option<ObjectName>,
+    /// `None` is as the source, or else not.
+    pub encrypted: Option<bool>,
+    pub limits: Limits,
+}
+
+/// A field that is `None` keeps its limit, and `Some(None)` lifts it.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    pub read_iops: Option<Option<u64>>,
+    pub write_iops: Option<Option<u64>>,
+    pub read_bytes_per_second: Option<Option<u64>>,
+    pub write_bytes_per_second: Option<Option<u64>>,
 }

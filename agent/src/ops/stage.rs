@@ -4,9 +4,10 @@ use super::request::Stage;
 use crate::crash;
 use crate::filesystem::plan::StageMode;
 use crate::mount::{ConfinedPath, MountPointType};
+use crate::volume::encrypted::{self, OpenRequest};
 use crate::volume::host_use::DeviceUse;
 use crate::volume::prepare;
-use crate::volume::{Error, Outcome, Stack, Staged, Volume, host_use, mounts};
+use crate::volume::{Error, Outcome, Stack, Staged, Volume, host_use, limits, mounts};
 
 /// How much of a volume's stage the kernel still has.
 pub(super) enum StageState {
@@ -26,7 +27,7 @@ pub fn stage(volume: Volume<'_>, want: &Stage) -> Result<Outcome, Error> {
             Stack::cancel_deferred_release(volume, &staged)?;
             host_use::check_unpublished_raw_volume(volume, &staged)?;
             volume.shared.registry.set_unstaged(volume.id, false)?;
-            return Ok(Outcome::changed(false));
+            return Ok(limits::apply(&staged));
         }
         StageState::MountMissing(staged) => Some(staged),
         StageState::NotStaged => None,
@@ -91,8 +92,9 @@ pub(super) fn roll_back(volume: Volume<'_>) {
     let mut staged = volume.staged();
     staged.iter_mut().for_each(|staged| mounts::drop_unmounted_targets(volume, staged));
     // Before its record is written, a stage has at most attached a device.
-    let has_work =
-        staged.as_ref().map_or(volume.backing.owns_devices(), |it| it.publications.is_empty());
+    let may_have_attached =
+        || volume.backing.owns_devices() || !matches!(Stack::find_decrypted(volume), Ok(None));
+    let has_work = staged.as_ref().map_or_else(may_have_attached, |it| it.publications.is_empty());
     if has_work && let Err(error) = Stack::close(volume, staged.as_ref()) {
         tracing::warn!(volume_id = %volume.id, "after a failed stage: {error}");
     }
@@ -113,10 +115,17 @@ fn attach_and_mount(
         }
         None => false,
     };
-    let last_seen = previous.as_ref().and_then(Staged::node);
+    let last_seen = previous.as_ref().and_then(Staged::storage_node);
     let opened =
         Stack::open(volume, want.partition, last_seen.as_ref(), !mount_only && !read_only)?;
     let (outcome, (stack, properties)) = Outcome::changed(true).then(opened).take_value();
+    let storage = &stack.storage().node;
+    if storage.is_read_only() && !read_only {
+        return Err(Error::ReadOnlyDevice(storage.clone()));
+    }
+    limits::remove_inherited(&stack);
+    let request = open_request(want, previous.as_ref(), mount_only);
+    let (outcome, stack) = outcome.then(encrypted::open(stack, properties, request)?).take_value();
     let node = &stack.top().node;
 
     let previous = match previous {
@@ -136,9 +145,8 @@ fn attach_and_mount(
         ..previous.unwrap_or_else(|| Staged::new(volume, node))
     };
     let device_use = host_use::refuse_if_used_by_host(&stack, &staged, is_first)?;
-    if node.is_read_only() && !read_only {
-        return Err(Error::ReadOnlyDevice(node.clone()));
-    }
+    let (outcome, limits) = outcome.then(limits::kept_for(&stack)).take_value();
+    staged.limits = limits;
 
     let Some((mount, at)) = mount else {
         // A marker that stayed would one day let the raw data around it pass for debris.
@@ -146,8 +154,7 @@ fn attach_and_mount(
             volume.backing.erase_format_marker(stack.top())?;
         }
         staged.filesystem = None;
-        save_record(volume, &staged)?;
-        return Ok(outcome.with_value(staged));
+        return Ok(outcome.then(save_and_limit(volume, &staged)?).with_value(staged));
     };
     let is_mounted_elsewhere = device_use == DeviceUse::HeldExclusively;
     let mode = StageMode { read_only, mount_only, is_mounted_elsewhere };
@@ -155,15 +162,33 @@ fn attach_and_mount(
     let (outcome, (filesystem, detached)) = outcome.then(mounted).take_value();
     staged.filesystem = Some(filesystem);
     staged.growth_deferred &= mount_only;
-    save_record(volume, &staged)?;
+    let outcome = outcome.then(save_and_limit(volume, &staged)?);
     detached.attach(at)?;
     crash::point("stage.mounted");
     Ok(outcome.with_value(staged))
 }
 
-fn save_record(volume: Volume<'_>, staged: &Staged) -> Result<(), Error> {
+fn open_request<'a>(
+    want: &'a Stage,
+    previous: Option<&Staged>,
+    mount_only: bool,
+) -> OpenRequest<'a> {
+    let was_encrypted = previous.is_some_and(|it| it.luks_device.is_some());
+    OpenRequest {
+        is_asked_for: want.encrypted || was_encrypted,
+        passphrase: want.passphrase.as_ref(),
+        filesystem: want.mount.as_ref(),
+        mode: StageMode { read_only: want.read_only, mount_only, is_mounted_elsewhere: false },
+        multi_node: want.multi_node,
+        may_be_open: was_encrypted || mount_only,
+    }
+}
+
+/// The limits come last, so that they slow none of the stage's own work.
+fn save_and_limit(volume: Volume<'_>, staged: &Staged) -> Result<Outcome, Error> {
     volume.shared.registry.set_unstaged(volume.id, false)?;
-    Ok(volume.shared.registry.save(staged)?)
+    volume.shared.registry.save(staged)?;
+    Ok(limits::apply(staged))
 }
 
 /// How closely an existing stage must match a request.
@@ -186,6 +211,7 @@ pub(super) fn difference(staged: &Staged, want: &Stage, needed: Match) -> Option
             format!("as {filesystem}, not {wanted}")
         }
         _ if staged.partition != want.partition => format!("with partition {}", staged.partition),
+        _ if want.encrypted && staged.luks_device.is_none() => "without encryption".into(),
         _ if staged.read_only && !want.read_only => "read-only".into(),
         _ if exactly && !staged.read_only && want.read_only => "writable".into(),
         _ if exactly && !same_options => "with other mount options".into(),

@@ -6,7 +6,7 @@ use super::trim;
 use crate::crash;
 use crate::device::BlockDevice;
 use crate::mount::{ConfinedPath, PathState};
-use crate::volume::{Error, Outcome, Stack, Staged, Volume, holders, mounts, unmount};
+use crate::volume::{Error, Outcome, Stack, Staged, Volume, holders, limits, mounts, unmount};
 
 /// With no path, this unstages the volume wherever it is staged.
 pub fn unstage(volume: Volume<'_>, path: Option<&Path>) -> Result<Outcome, Error> {
@@ -56,6 +56,8 @@ fn unmount_and_release(volume: Volume<'_>, path: Option<&Path>) -> Result<Outcom
         }
         crash::point("unstage.noted");
     }
+    // The unmount waits for the writes that are still in memory.
+    limits::remove(volume, staged.as_ref());
     trim::before_unstage(volume);
     let unmounted = unmount::staging_path(volume, staged.as_ref(), at.as_ref())?;
     clear_other_mounts(volume, staged.as_ref(), at.as_ref())?;
@@ -77,7 +79,7 @@ fn clear_other_mounts(
         }
         None => None,
     };
-    let Some(node) = node else { return Ok(()) };
+    let Some(node) = Stack::find_decrypted(volume)?.or(node) else { return Ok(()) };
     let may_be_mounted = staged.is_none_or(|it| it.filesystem.is_some());
     let is_held =
         may_be_mounted && BlockDevice::open(&node).is_ok_and(|it| it.is_held_exclusively());

@@ -17,8 +17,13 @@ use crate::{crash, lock};
 /// A kind of record. Each kind has its own format version, so that raising one leaves the others
 /// readable by earlier releases.
 pub trait Format: Serialize + DeserializeOwned {
-    /// The version that this release writes. The type must deserialize from every earlier one too.
+    /// The newest version. The type must deserialize from every earlier one too.
     const VERSION: u32;
+
+    /// The version to write: the oldest one whose readers would not misuse this record.
+    fn version(&self) -> u32 {
+        Self::VERSION
+    }
 }
 
 /// The paths whose folder this process has synced since it last changed them.
@@ -63,7 +68,7 @@ pub fn read<T: Format>(path: &Path) -> Result<Option<T>, Error> {
 
 /// The record on one line, for keeping somewhere other than in a file.
 pub fn to_line<T: Format>(record: &T) -> Vec<u8> {
-    let versioned = Versioned { version: T::VERSION, record };
+    let versioned = Versioned { version: record.version(), record };
     serde_json::to_vec(&versioned).expect("a record has only text and numbers for keys")
 }
 
@@ -88,7 +93,7 @@ pub fn parse<T: Format>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
 pub fn write<T: Format>(path: &Path, record: &T, durability: Durability) -> Result<(), Failure> {
     let draft = draft_of(path);
     let replace = || {
-        let mut json = serde_json::to_vec_pretty(&Versioned { version: T::VERSION, record })?;
+        let mut json = serde_json::to_vec_pretty(&Versioned { version: record.version(), record })?;
         json.push(b'\n');
         // Never an existing file, which could be a link to someone else's.
         if_exists(fs::remove_file(&draft))?;

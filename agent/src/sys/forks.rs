@@ -15,9 +15,9 @@ use std::sync::atomic::Ordering::SeqCst;
 static STARTED: AtomicU64 = AtomicU64::new(0);
 static FINISHED: AtomicU64 = AtomicU64::new(0);
 
-/// The child has `inherited` open under the same number as we do.
-pub fn spawn(mut command: Command, inherited: Option<BorrowedFd<'_>>) -> io::Result<Child> {
-    if let Some(fd) = inherited.map(|fd| fd.as_raw_fd()) {
+/// The child has each of `inherited` open under the same number as we do.
+pub fn spawn(mut command: Command, inherited: &[BorrowedFd<'_>]) -> io::Result<Child> {
+    for fd in inherited.iter().map(|fd| fd.as_raw_fd()) {
         let keep_open = move || {
             // SAFETY: F_SETFD takes a plain number, and the borrow outlasts the fork.
             match unsafe { libc::fcntl(fd, libc::F_SETFD, 0) } {

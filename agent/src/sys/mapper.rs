@@ -1,4 +1,4 @@
-//! The device-mapper ioctls that find and remove a device. LVM does all the rest.
+//! The device-mapper ioctls that find and remove a device. LVM and cryptsetup do the rest.
 
 use std::fs::File;
 use std::io;

@@ -1,4 +1,4 @@
-//! The one place that starts a process: mkfs, e2fsck, resize2fs and lvm.
+//! The one place that starts a process: mkfs, e2fsck, resize2fs, lvm and cryptsetup.
 //!
 //! A tool writes its output to a file named after its volume, and holds that file's lock for as
 //! long as it lives. So a tool that outlives a killed agent is not hit by SIGPIPE halfway through a
@@ -7,37 +7,36 @@
 //! A tool inherits its device as an open descriptor. A `/dev` name could be another disk's by the
 //! time that the tool opens it, since nothing else holds the device once the agent is killed.
 
+mod budget;
 mod program;
 mod scope;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::fd::AsFd;
+use std::os::fd::BorrowedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Condvar, Mutex};
-use std::time::Duration;
 
 use blockagent_proto::size::Size;
 use rustix::fs::{MemfdFlags, memfd_create};
 
+pub use budget::{Budget, Share};
 pub use program::{Program, Programs, Tool, Unusable};
 pub use scope::launch_if_asked;
 
 use crate::id::VolumeId;
+use crate::store;
 use crate::sys::{self, Failure, IoContext, if_exists};
-use crate::{lock, store};
 
-const MAX_RUNNING: usize = 16;
-const SLOT_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_RUNNING: u64 = 16;
 const OUTPUT_TAIL_BYTES: u64 = 600;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Unusable(#[from] Unusable),
-    #[error("{MAX_RUNNING} mkfs or fsck programs are running already; try again")]
+    #[error("{MAX_RUNNING} mkfs, fsck or cryptsetup programs are running already; try again")]
     TooMany,
     #[error("{tool} was killed by signal {signal}; try again")]
     Killed { tool: Tool, signal: i32 },
@@ -62,29 +61,28 @@ pub struct Tools {
     pub programs: Programs,
     dir: PathBuf,
     memory_limit: u64,
-    running: Mutex<usize>,
-    slot_freed: Condvar,
+    slots: Budget,
 }
 
 impl Tools {
     pub fn new(dir: PathBuf, memory_limit: u64) -> Result<Self, Failure> {
         store::make_folder(&dir, 0o700)?;
         let programs = Programs::default();
-        Ok(Self { programs, dir, memory_limit, running: Mutex::new(0), slot_freed: Condvar::new() })
+        Ok(Self { programs, dir, memory_limit, slots: Budget::new(MAX_RUNNING) })
     }
 
-    /// Runs `program` on a volume's device, to its end. `args` name the device by [`sys::fd_path`].
+    /// Runs `program` for a volume, to its end. `args` name the `inherited` files by [`sys::fd_path`].
     pub fn run(
         &self,
         id: &VolumeId,
         program: &Program,
         args: &[String],
-        device: &File,
+        inherited: &[BorrowedFd<'_>],
     ) -> Result<Exit, Error> {
-        let _slot = self.take_slot()?;
+        let _slot = self.slots.take(1).ok_or(Error::TooMany)?;
         tracing::info!(volume_id = %id, "running {} {}", program.tool, args.join(" "));
         let start = |output: &File| {
-            self.start(id, program, args, output, device)
+            self.start(id, program, args, output, inherited)
                 .inspect(|_| crate::crash::point("tool.started"))
         };
         self.start_and_wait(id, program, start)
@@ -101,8 +99,7 @@ impl Tools {
         let running = || format!("run {}", program.path.display());
         let mut printed = File::from(memfd_create("output", MemfdFlags::CLOEXEC).doing(running())?);
         tracing::debug!("running {} {}", program.tool, args.join(" "));
-        let start =
-            |errors: &File| start_without_scope(&program.path, args, [&printed, errors], None);
+        let start = |errors: &File| start_without_scope(&program.path, args, [&printed, errors]);
         let (exit, mut bytes) = (self.start_and_wait(id, program, start)?, Vec::new());
         printed.rewind().and_then(|()| printed.read_to_end(&mut bytes)).doing(running())?;
         Ok((exit, bytes))
@@ -138,13 +135,18 @@ impl Tools {
         program: &Program,
         args: &[String],
         output: &File,
-        device: &File,
+        inherited: &[BorrowedFd<'_>],
     ) -> io::Result<Child> {
+        let start = |mut command: Command| {
+            // For cryptsetup. The kernel makes a device's node, so a stalled udevd need hold nothing up.
+            command.env("DM_DISABLE_UDEV", "1");
+            spawn(command, args, [output; 2], inherited)
+        };
         if !scope::is_available() {
-            return start_without_scope(&program.path, args, [output; 2], Some(device));
+            return start(without_input(&program.path));
         }
         let (launcher, error_reader) = scope::launcher(id, program, self.memory_limit)?;
-        let child = spawn(launcher, args, [output; 2], Some(device))?;
+        let child = start(launcher)?;
         if let Some(why) = io::read_to_string(error_reader).ok().filter(|why| !why.is_empty()) {
             tracing::warn!(volume_id = %id, "{} runs with no memory limit: {why}", program.tool);
         }
@@ -164,36 +166,16 @@ impl Tools {
         };
         wait().doing(format_args!("wait for the tool that holds {}", path.display()))
     }
-
-    fn take_slot(&self) -> Result<Slot<'_>, Error> {
-        let full = |running: &mut usize| *running >= MAX_RUNNING;
-        let waited = self.slot_freed.wait_timeout_while(lock(&self.running), SLOT_TIMEOUT, full);
-        match waited {
-            Ok((mut running, wait)) if !wait.timed_out() => *running += 1,
-            _ => return Err(Error::TooMany),
-        }
-        Ok(Slot(self))
-    }
 }
 
-struct Slot<'a>(&'a Tools);
-
-impl Drop for Slot<'_> {
-    fn drop(&mut self) {
-        *lock(&self.0.running) -= 1;
-        self.0.slot_freed.notify_one();
-    }
+fn start_without_scope(program: &Path, args: &[String], output: [&File; 2]) -> io::Result<Child> {
+    spawn(without_input(program), args, output, &[])
 }
 
-fn start_without_scope(
-    program: &Path,
-    args: &[String],
-    output: [&File; 2],
-    device: Option<&File>,
-) -> io::Result<Child> {
+fn without_input(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.stdin(Stdio::null());
-    spawn(command, args, output, device)
+    command
 }
 
 /// `output` is where its standard output and its errors go.
@@ -201,13 +183,13 @@ fn spawn(
     mut command: Command,
     args: &[String],
     output: [&File; 2],
-    device: Option<&File>,
+    inherited: &[BorrowedFd<'_>],
 ) -> io::Result<Child> {
     command.args(args).env("LC_ALL", "C").env_remove("NOTIFY_SOCKET");
     command.stdout(output[0].try_clone()?).stderr(output[1].try_clone()?);
     // In a group of its own, a tool is spared the Ctrl-C that stops an agent on a terminal.
     command.process_group(0);
-    sys::forks::spawn(command, device.map(File::as_fd))
+    sys::forks::spawn(command, inherited)
 }
 
 fn tail(output: &mut File) -> String {

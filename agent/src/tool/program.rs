@@ -42,6 +42,12 @@ pub struct Program {
     file_version: (u64, i64, i64),
 }
 
+impl Program {
+    pub fn describe(&self) -> String {
+        format!("{} runs, version {}.{}", self.path.display(), self.version.0, self.version.1)
+    }
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{problem}. {}", self.fix())]
 pub struct Unusable {
@@ -120,7 +126,7 @@ fn find_and_check(tool: Tool) -> Result<Program, String> {
 fn run_for_version(tool: Tool, path: &Path) -> io::Result<String> {
     let args: Vec<_> = tool.version_arguments.iter().map(ToString::to_string).collect();
     let mut output = File::from(memfd_create("version", MemfdFlags::CLOEXEC)?);
-    let mut child = super::start_without_scope(path, &args, [&output; 2], None)?;
+    let mut child = super::start_without_scope(path, &args, [&output; 2])?;
     let start = Instant::now();
     while child.try_wait()?.is_none() {
         if start.elapsed() > VERSION_TIMEOUT {

@@ -1,8 +1,8 @@
 //! Copies a volume or a snapshot as it was at one moment.
 
-use super::{Error, Reason, Staged, Volume, health, mounts};
+use super::{Error, Reason, Staged, Volume, health, limits, mounts};
 use crate::backing::{self, Draft, Progress, Source};
-use crate::device::{BlockDevice, loops};
+use crate::device::{BlockDevice, crypt, loops};
 use crate::id::VolumeId;
 use crate::mount::{OpenMount, table};
 
@@ -17,13 +17,17 @@ pub fn copy_consistently(
 ) -> Result<(), Error> {
     let copy = |may_continue: &dyn Fn() -> bool| draft.copy_from(source, progress, may_continue);
     let recorded = volume.staged();
-    let last_seen = recorded.as_ref().and_then(Staged::node);
+    let last_seen = recorded.as_ref().and_then(Staged::storage_node);
     let Some(device) = volume.pool()?.source_device(source, last_seen.as_ref())? else {
         let before = source.modified()?;
         copy(&|| true)?;
         return if source.modified()? == before { Ok(()) } else { Err(Error::Torn) };
     };
 
+    // An encrypted volume is copied as it is stored, but is mounted and written through this.
+    let device = crypt::find(volume.id)?.map_or(Ok(device), |node| BlockDevice::open(&node))?;
+    // Under a low limit, the freeze would last until the throttled writes were out.
+    let _lifted = limits::lift(recorded.as_ref());
     let staged = recorded.map_or_else(|| mounts::discover(volume), |it| Ok(Some(it)))?;
     if let Some(mount) = mount_to_freeze(volume, staged.as_ref(), &device)? {
         // Writers go on during this, which leaves less for the freeze to flush.

@@ -9,7 +9,7 @@ use crate::device::{self, DeviceNode};
 use crate::id::VolumeId;
 use crate::mount::{self, OptionError, PathError};
 use crate::sys::Failure;
-use crate::{backing, filesystem, store};
+use crate::{backing, encryption, filesystem, store};
 
 const SHORTEN_THE_FREEZE: &str = "Stop the source's workload first, raise pool.freeze_seconds, or \
      keep the pool on XFS with reflink";
@@ -25,6 +25,12 @@ pub enum Error {
 
     #[error("its source holds {found}, so a copy cannot be {wanted}. Ask for {found}")]
     UnlikeSource { found: filesystem::Filesystem, wanted: filesystem::Filesystem },
+    #[error(
+        "its source is {}encrypted, and a copy is the same. Use a class {} encrypted: \"true\"",
+        if *source_is_encrypted { "" } else { "not " },
+        if *source_is_encrypted { "with" } else { "without" }
+    )]
+    EncryptionUnlikeSource { source_is_encrypted: bool },
     #[error("the name is taken by one with another {0}. Use another name")]
     NameTaken(&'static str),
     #[error("it is staged there already, but {0}. Unstage it first")]
@@ -120,6 +126,8 @@ pub enum Error {
 
     #[error(transparent)]
     Filesystem(#[from] filesystem::Error),
+    #[error(transparent)]
+    Encryption(#[from] encryption::Error),
     #[error(transparent)]
     Mount(#[from] mount::Error),
     #[error(transparent)]

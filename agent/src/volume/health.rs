@@ -1,10 +1,11 @@
 //! Describes a volume and its health, without taking its lock or changing it.
 
-use super::{Error, Problem, Reason, Staged, Volume, mounts};
+use super::{Error, Problem, Reason, Staged, Volume, limits, mounts};
 use crate::backing::{self, Fault, PoolEntry};
 use crate::device::{DeviceStats, mapper};
 use crate::filesystem::{Condition, Usage};
 use crate::id::VolumeId;
+use crate::limits::Limits;
 use crate::mount::{self, OpenMount};
 
 #[derive(Clone, Debug)]
@@ -12,6 +13,7 @@ pub struct Report {
     pub id: VolumeId,
     /// The name of its pool. `None` for a disk.
     pub pool: Option<String>,
+    /// Without the LUKS header of a pool volume.
     pub size: u64,
     /// `None` if the volume is not a pool's, or if its record cannot be read.
     pub entry: Option<PoolEntry>,
@@ -28,8 +30,11 @@ impl Report {
         entry: Option<PoolEntry>,
         staged: Option<Staged>,
     ) -> Self {
-        let (id, pool, size) =
-            (volume.id.clone(), volume.pool_name(), entry.as_ref().map_or(0, |it| it.size));
+        let (id, pool, size) = (
+            volume.id.clone(),
+            volume.pool_name(),
+            entry.as_ref().map_or(0, PoolEntry::usable_size),
+        );
         Self { id, pool, size, entry, staged, stats: None, usage: None, problems: Vec::new() }
     }
 
@@ -37,13 +42,29 @@ impl Report {
     pub fn unresponsive(volume: Volume<'_>, unrecorded: Option<Staged>) -> Self {
         let (entry, staged) = (volume.backing.cached_entry(volume.id), volume.staged());
         let mut report = Self::from_records(volume, entry, staged.or(unrecorded));
-        report.set_stats(report.staged.as_ref().and_then(|it| it.device.stats()));
+        if let Some(staged) = report.staged.clone() {
+            report.read_stats(&staged);
+        }
         Self { problems: vec![Problem::unresponsive()], ..report }
     }
 
-    fn set_stats(&mut self, stats: Option<DeviceStats>) {
-        self.size = stats.as_ref().map_or(self.size, |stats| stats.size);
-        self.stats = stats;
+    pub fn is_encrypted(&self) -> bool {
+        self.entry.as_ref().is_some_and(|it| it.record.encrypted)
+            || self.staged.as_ref().is_some_and(|it| it.luks_device.is_some())
+    }
+
+    pub fn limits(&self) -> Limits {
+        let recorded = self.entry.as_ref().map(|it| it.record.limits);
+        self.staged.as_ref().map(|it| it.limits).or(recorded).unwrap_or_default()
+    }
+
+    fn read_stats(&mut self, staged: &Staged) {
+        self.stats = staged.device.stats();
+        if let Some(luks_device) = &staged.luks_device {
+            let both = self.stats.take().zip(luks_device.stats());
+            self.stats = both.map(|(top, it)| DeviceStats { direct_io: it.direct_io, ..top });
+        }
+        self.size = self.stats.as_ref().map_or(self.size, |stats| stats.size);
     }
 }
 
@@ -96,9 +117,10 @@ fn check_staged(
         Err(Error::Mount(mount::Error::Moved { .. })) => (None, Some(Problem::mount_gone(&staged))),
         opened => opened.unwrap_or_else(|error| (None, Some(Problem::check_failed(&error)))),
     };
-    report.set_stats(staged.device.stats());
-    let is_gone = report.stats.is_none() || mapper::has_lost_a_disk(&staged.device.last_seen());
+    report.read_stats(&staged);
+    let is_gone = report.stats.is_none() || mapper::has_lost_a_disk(&staged.storage().last_seen());
     let gone = is_gone.then(|| Problem::device_gone(&staged));
+    let not_enforced = limits::problem(&staged, was_busy).filter(|_| !is_gone);
 
     // In the middle of an operation, the record and the kernel differ on purpose.
     let was_idle = !was_busy && !is_busy() && volume.staged() == record_before;
@@ -107,6 +129,7 @@ fn check_staged(
             || it.reason == Reason::DeviceGone && volume.backing.owns_devices()
     };
     report.problems.extend(gone.or(problem).filter(|it| was_idle || !may_be_the_operation(it)));
+    report.problems.extend(not_enforced.filter(|_| was_idle || was_busy));
     let has_failed_writes = volume.shared.registry.has_failed_writes(volume.id);
     report.problems.extend(has_failed_writes.then(Problem::writes_failed));
     report.usage = mount.as_ref().and_then(Usage::of);

@@ -21,8 +21,9 @@ pub fn refuse_if_used_by_host(
     staged: &Staged,
     is_first: bool,
 ) -> Result<DeviceUse, Error> {
-    // After the first stage, the user may be the volume's own filesystem, or a pod's LVM.
-    if is_first && !stack.volume.backing.owns_devices() {
+    // After the first stage, the user may be the volume's own filesystem, or a pod's LVM. The disk of
+    // an encrypted volume was checked before it was opened.
+    if is_first && !stack.volume.backing.owns_devices() && !stack.is_encrypted() {
         host_use::check_unused(stack.bottom())?;
         return Ok(DeviceUse::Free);
     }
@@ -41,7 +42,7 @@ pub fn check_unpublished_raw_volume(volume: Volume<'_>, staged: &Staged) -> Resu
 /// Fails if a device that the agent creates is still attached, with or without a record.
 pub fn check_detached(volume: Volume<'_>) -> Result<(), Error> {
     let (Volume { id, backing, .. }, staged) = (volume, volume.staged());
-    let last_seen = staged.as_ref().and_then(Staged::node);
+    let last_seen = staged.as_ref().and_then(Staged::storage_node);
     if !backing.owns_devices() || last_seen.is_none() && !backing.exists(id) {
         return Ok(());
     }

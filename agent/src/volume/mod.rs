@@ -4,6 +4,7 @@
 //! mount that it describes, so whatever a crash leaves can be found.
 
 pub mod copy;
+pub mod encrypted;
 mod error;
 mod freeze;
 mod fsck;
@@ -11,6 +12,7 @@ pub mod growth;
 pub mod health;
 pub mod holders;
 pub mod host_use;
+pub mod limits;
 pub mod mounts;
 mod outcome;
 pub mod prepare;
@@ -146,6 +148,13 @@ impl<'a> Volume<'a> {
     /// Its record in the registry, if it is staged. This reads only memory.
     pub fn staged(self) -> Option<Staged> {
         self.shared.registry.cached(self.id)
+    }
+
+    /// What its storage has beyond its size. This reads only memory.
+    pub fn header_bytes(self) -> u64 {
+        backing::header_bytes(
+            self.backing.cached_entry(self.id).is_some_and(|it| it.record.encrypted),
+        )
     }
 
     /// Drops what the agent remembers of the volume's contents, once those have been erased.

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::views::Views;
 use super::{Error, Publication, Staged, Volume};
 use crate::backing;
+use crate::device::crypt;
 use crate::filesystem::Filesystem;
 use crate::mount::{ConfinedPath, Mounted, PathError, PathState, table};
 use crate::sys::Failure;
@@ -20,16 +21,19 @@ pub fn find_or_adopt(
     }
     let is_mount = expected.map_or(Ok(false), ConfinedPath::is_mount)?;
     // A device that the agent attached may be published as raw block, with nothing at `expected`.
-    if is_mount || volume.backing.owns_devices() { adopt(volume) } else { Ok(None) }
+    let may_be_mounted =
+        is_mount || volume.backing.owns_devices() || crypt::find(volume.id)?.is_some();
+    if may_be_mounted { adopt(volume) } else { Ok(None) }
 }
 
 /// Gives a volume that has no record one, if it is mounted.
 pub fn adopt(volume: Volume<'_>) -> Result<Option<Staged>, Error> {
-    let found = discover(volume)?;
-    if let Some(staged) = &found {
+    let mut found = discover(volume)?;
+    if let Some(staged) = &mut found {
         let device = staged.device_path();
         tracing::info!(volume_id = %volume.id, "adopting the mounts of {}", device.display());
         set_used_flag(volume, staged)?;
+        staged.limits = volume.backing.limits(staged.history_key())?;
         volume.shared.registry.save(staged)?;
     }
     Ok(found)
@@ -46,7 +50,12 @@ pub fn set_used_flag(volume: Volume<'_>, staged: &Staged) -> Result<(), backing:
 pub fn discover(volume: Volume<'_>) -> Result<Option<Staged>, Failure> {
     let Volume { id, backing, shared, .. } = volume;
     let Some(whole) = backing.find_attached(id, None)? else { return Ok(None) };
-    let nodes: Vec<_> = whole.partitions().into_iter().chain([whole.clone()]).collect();
+    let mut nodes: Vec<_> = whole.partitions().into_iter().chain([whole.clone()]).collect();
+    let luks_device = |node: &_| crypt::luks_device(id, node);
+    let decrypted =
+        crypt::find(id)?.filter(|it| luks_device(it).is_some_and(|it| nodes.contains(&it)));
+    let viewed = decrypted.clone().unwrap_or(whole);
+    nodes.extend(decrypted);
     let views: Vec<_> = Views::of(volume).find(None)?.iter().map(|it| it.node.number).collect();
 
     let mut found: Option<Staged> = None;
@@ -61,13 +70,13 @@ pub fn discover(volume: Volume<'_>) -> Result<Option<Staged>, Failure> {
             _ => continue,
         };
         let view = views.contains(&number).then_some(number);
-        let node = nodes.iter().find(|node| node.number == number).or(view.map(|_| &whole));
+        let node = nodes.iter().find(|node| node.number == number).or(view.map(|_| &viewed));
         let Some(node) = node else { continue };
         let path = shared.roots.as_configured(&entry.path).filter(|path| path.to_str().is_some());
         let Some(path) = path else { continue };
 
         let staged = found.get_or_insert_with(|| {
-            let history_file = backing.history_file(id, node);
+            let history_file = backing.history_file(id, luks_device(node).as_ref().unwrap_or(node));
             Staged { filesystem, history_file, ..Staged::new(volume, node) }
         });
         // The oldest mount is the staging one, unless it is named as kubelet names its targets.

@@ -1,7 +1,7 @@
 //! From an open device to a mounted filesystem: gathers the evidence, gets a plan, and runs it.
 
 use super::growth::{self, NOT_GROWN};
-use super::{Error, Outcome, Stack, Volume, fsck};
+use super::{Error, Outcome, Stack, Volume, encrypted, fsck};
 use crate::backing::{self, FreeSpace, Properties};
 use crate::filesystem::plan::{self, NoPlan, OptionalStep, Plan, StageMode, Step};
 use crate::filesystem::{self, Filesystem, FormatOptions, History, UnmountedDevice};
@@ -45,17 +45,25 @@ fn make_plan(
     mode: StageMode,
 ) -> Result<(Plan, bool), Error> {
     let (Volume { id, backing, shared, .. }, device) = (stack.volume, stack.top());
+    let header = stack.is_encrypted().then(|| stack.luks().header()).transpose()?;
+    let has_old_header = header.as_ref().is_some_and(|it| !it.is_new());
     let request = plan::Request {
         wanted: want.filesystem,
         created_for: properties.created_for,
         history: backing.history(stack.history_key())?,
+        has_old_header,
         mode,
         config_forbids_format: shared.settings.never_format,
         mount_option_forbids_format: want.options.never_format,
-        noise_is_blank: properties.noise_is_blank,
+        // Its unwritten blocks are noise, which can look like a signature. It is never formatted.
+        noise_is_blank: properties.noise_is_blank || has_old_header,
         is_short_of_space: backing.make_room_to_mount(id) == FreeSpace::Short,
     };
-    match plan::plan(&backing.gather_evidence(id, device, request.history)?, &request) {
+    let evidence = match &header {
+        Some(header) => encrypted::gather_evidence(stack, header, request.history)?,
+        None => backing.gather_evidence(id, device, request.history)?,
+    };
+    match plan::plan(&evidence, &request) {
         Ok(plan) => Ok((plan, request.is_short_of_space)),
         Err(NoPlan::GrowthInterrupted) => Err(Error::GrowthInterrupted),
         Err(NoPlan::Refused(refusal)) => {
@@ -115,13 +123,16 @@ impl PlanRunner<'_> {
                 }
                 repaired
             }
-            Step::SetUsedFlag => Ok(backing.update_history(self.stack.history_key(), &|it| {
-                *it = History {
-                    used: true,
-                    growth_failed_at_size: it.growth_failed_at_size,
-                    ..History::default()
-                }
-            })?),
+            Step::SetUsedFlag => {
+                self.stack.clear_format_intent()?;
+                Ok(backing.update_history(self.stack.history_key(), &|it| {
+                    *it = History {
+                        used: true,
+                        growth_failed_at_size: it.growth_failed_at_size,
+                        ..History::default()
+                    }
+                })?)
+            }
         }
     }
 

@@ -24,6 +24,7 @@ pub enum Reason {
     OperationStuck,
     FilesystemErrors,
     PoolNearlyFull,
+    LimitsNotEnforced,
 }
 
 impl Reason {
@@ -44,6 +45,7 @@ impl Reason {
             Self::OperationStuck => "operation_stuck",
             Self::FilesystemErrors => "filesystem_errors",
             Self::PoolNearlyFull => "pool_nearly_full",
+            Self::LimitsNotEnforced => "limits_not_enforced",
         }
     }
 }
@@ -63,7 +65,7 @@ impl Problem {
     }
 
     pub fn device_gone(staged: &Staged) -> Self {
-        let message = format!("its device {} has gone. {RESTAGE}", staged.device_path().display());
+        let message = format!("its device {} has gone. {RESTAGE}", staged.storage().last_seen());
         Self { reason: Reason::DeviceGone, message }
     }
 

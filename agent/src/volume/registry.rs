@@ -44,8 +44,9 @@ impl DeviceLock<'_> {
     /// Fails if another volume is staged on the whole device, or has locked it.
     pub fn acquire(&self, disk: &DeviceNode) -> Result<(), backing::Error> {
         let mut state = lock(&self.registry.state);
-        let is_other =
-            |it: &&Staged| it.disk == disk.number && it.id != *self.id && it.node().is_some();
+        let is_other = |it: &&Staged| {
+            it.disk == disk.number && it.id != *self.id && it.storage_node().is_some()
+        };
         let staged = state.staged.values().find(is_other).map(|staged| &staged.id);
         if let Some(other) = staged.or(state.locked_devices.get(&disk.number)) {
             return Err(backing::Error::UsedUnderOtherId {
@@ -104,6 +105,10 @@ impl Registry {
 
     pub fn all(&self) -> Vec<Staged> {
         lock(&self.state).staged.values().cloned().collect()
+    }
+
+    pub fn with_limits(&self) -> Vec<Staged> {
+        lock(&self.state).staged.values().filter(|it| !it.limits.is_empty()).cloned().collect()
     }
 
     pub fn ids(&self) -> Vec<VolumeId> {

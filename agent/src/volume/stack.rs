@@ -2,23 +2,27 @@
 //!
 //! ```text
 //! read-only views    one for each read-only raw block target
-//! partition          if one was asked for        ◀── top(), which is otherwise the whole device
-//! whole device       from the backing
+//! dm-crypt device    if it is encrypted          ◀── top(), the highest of these three
+//! partition          if one was asked for        ◀── storage(), the higher of these two
+//! whole device       from the backing            ◀── bottom()
 //! ```
 
 use std::path::Path;
 
 use super::registry::DeviceLock;
 use super::views::Views;
-use super::{Error, Outcome, Problem, Staged, Volume};
+use super::{Error, Outcome, Problem, Staged, Volume, limits};
 use crate::backing::{AttachRequest, Attached, HistoryKey, Properties};
-use crate::device::{BlockDevice, DeviceNode, loops};
+use crate::device::{BlockDevice, DeviceNode, crypt, loops};
+use crate::encryption::LuksDevice;
 use crate::sys::Failure;
 
 pub struct Stack<'a> {
     pub volume: Volume<'a>,
-    top: BlockDevice,
-    /// The device that `top` is a partition of. It is open only during a stage.
+    /// The inside of `storage`, if that is encrypted.
+    decrypted: Option<BlockDevice>,
+    storage: BlockDevice,
+    /// The device that `storage` is a partition of. It is open only during a stage.
     beneath: Option<BlockDevice>,
     history_file: Option<String>,
     /// It is staged already, as raw block.
@@ -27,7 +31,7 @@ pub struct Stack<'a> {
 }
 
 impl<'a> Stack<'a> {
-    /// Attaches and opens the layers, for a stage. See [`AttachRequest`] for the arguments.
+    /// Attaches and opens the layers beneath any encryption, for a stage. See [`AttachRequest`] for the arguments.
     pub fn open(
         volume: Volume<'a>,
         partition: u32,
@@ -39,27 +43,44 @@ impl<'a> Stack<'a> {
         let request = AttachRequest { partition, last_seen, may_modify, lock_device };
         let Attached { device, history_file, properties, warnings } =
             volume.backing.attach(volume.id, request)?;
-        let (top, beneath) = match device.open_partition(partition)? {
+        let (storage, beneath) = match device.open_partition(partition)? {
             Some(partition) => (partition, Some(device)),
             None => (device, None),
         };
-        let stack = Self { volume, top, beneath, history_file, is_raw: false, _lock: Some(lock) };
+        let stack = Self {
+            volume,
+            decrypted: None,
+            storage,
+            beneath,
+            history_file,
+            is_raw: false,
+            _lock: Some(lock),
+        };
         Ok(Outcome { warnings, ..Outcome::default() }.with_value((stack, properties)))
+    }
+
+    /// Adds the volume's dm-crypt device, which must be on [`Self::storage`].
+    pub(super) fn with_decrypted(self, node: &DeviceNode) -> Result<Self, Error> {
+        let decrypted = Some(name_after(&self.storage, BlockDevice::open(node)?));
+        Ok(Self { decrypted, ..self })
     }
 
     /// Opens the very device that was staged, even if the volume's id leads to another by now.
     pub fn reopen(volume: Volume<'a>, staged: &Staged) -> Result<Self, Error> {
         let gone = || Error::Unhealthy(Problem::device_gone(staged));
-        let top = match BlockDevice::open(&staged.node().ok_or_else(gone)?) {
-            Err(error) if error.is_absent() => return Err(gone()),
-            opened => opened?,
+        let open = |node: Option<DeviceNode>| match BlockDevice::open(&node.ok_or_else(gone)?) {
+            Err(error) if error.is_absent() => Err(gone()),
+            opened => Ok(opened?),
         };
+        let storage = open(staged.storage_node())?;
+        let decrypted = staged.luks_device.as_ref().map(|_| open(staged.node())).transpose()?;
         // Another device may have taken its number just before the open.
         staged.node().ok_or_else(gone)?;
         let history_file = staged.history_file.clone();
         Ok(Self {
             volume,
-            top,
+            decrypted: decrypted.map(|it| name_after(&storage, it)),
+            storage,
             beneath: None,
             history_file,
             is_raw: staged.filesystem.is_none(),
@@ -72,17 +93,21 @@ impl<'a> Stack<'a> {
     pub fn close(volume: Volume<'_>, staged: Option<&Staged>) -> Result<bool, Error> {
         let is_raw = staged.is_none_or(|staged| staged.filesystem.is_none());
         let mut changed = is_raw && Views::of(volume).detach(None)?;
-        if let Some(Stack { top, .. }) = staged.and_then(|it| Stack::reopen(volume, it).ok()) {
+        if let Some(stack) = staged.and_then(|it| Stack::reopen(volume, it).ok()) {
+            let top = stack.top();
             if is_raw && let Err(error) = top.flush() {
                 tracing::error!(volume_id = %volume.id, "{error}");
             }
             // The filesystem may live on in another mount namespace. A backing that owns the
             // device finds that out when it releases it.
             if !is_raw && !volume.backing.owns_devices() && !top.can_open_exclusively()? {
-                return Err(loops::Error::StillInUse(top.node).into());
+                return Err(loops::Error::StillInUse(top.node.clone()).into());
             }
         }
-        changed |= volume.backing.release(volume.id, staged.and_then(Staged::node).as_ref())?;
+        limits::remove(volume, staged);
+        changed |= crypt::remove(volume.id)?;
+        let last_seen = staged.and_then(Staged::storage_node);
+        changed |= volume.backing.release(volume.id, last_seen.as_ref())?;
         Ok(volume.shared.registry.remove(volume.id)? || changed)
     }
 
@@ -90,19 +115,46 @@ impl<'a> Stack<'a> {
     /// close. This cancels that, for a caller that wants the volume again.
     pub fn cancel_deferred_release(volume: Volume<'_>, staged: &Staged) -> Result<(), Error> {
         if staged.filesystem.is_none() {
-            volume.backing.cancel_deferred_release(volume.id, staged.node().as_ref())?;
+            volume.backing.cancel_deferred_release(volume.id, staged.storage_node().as_ref())?;
         }
         Ok(())
     }
 
     /// The device that holds the filesystem, or that is published as raw block.
     pub fn top(&self) -> &BlockDevice {
-        &self.top
+        self.decrypted.as_ref().unwrap_or(&self.storage)
+    }
+
+    /// The backing's device, or the partition of it. Any LUKS header is at its start.
+    pub fn storage(&self) -> &BlockDevice {
+        &self.storage
+    }
+
+    /// [`Self::storage`], for work on its LUKS header.
+    pub(super) fn luks(&self) -> LuksDevice<'_> {
+        LuksDevice { tools: &self.volume.shared.tools, id: self.volume.id, device: &self.storage }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.decrypted.is_some()
+    }
+
+    /// The volume's dm-crypt device, if it has one. Needs no record.
+    pub fn find_decrypted(volume: Volume<'_>) -> Result<Option<DeviceNode>, Failure> {
+        crypt::find(volume.id)
+    }
+
+    /// Makes sure that the inside of an encrypted volume is never formatted from now on.
+    pub fn clear_format_intent(&self) -> Result<(), Error> {
+        if self.is_encrypted() && !self.storage.node.is_read_only() {
+            self.luks().clear_format_intent()?;
+        }
+        Ok(())
     }
 
     /// The backing's own device, in a stack that [`Self::open`] made.
     pub fn bottom(&self) -> &BlockDevice {
-        self.beneath.as_ref().unwrap_or(&self.top)
+        self.beneath.as_ref().unwrap_or(&self.storage)
     }
 
     pub fn history_key(&self) -> HistoryKey<'_> {
@@ -111,7 +163,7 @@ impl<'a> Stack<'a> {
 
     /// Adds the read-only view for one target.
     pub fn attach_view(&self, target: &Path) -> Result<BlockDevice, Error> {
-        Ok(Views::of(self.volume).attach(&self.top, target)?)
+        Ok(Views::of(self.volume).attach(self.top(), target)?)
     }
 
     /// Removes a target's read-only view. Returns whether it had one.
@@ -119,15 +171,26 @@ impl<'a> Stack<'a> {
         Ok(Views::of(volume).detach(Some(target))?)
     }
 
-    /// Whether every read-only view is as large as the device beneath it.
-    pub fn views_are_full_size(&self) -> Result<bool, Failure> {
-        Ok(self.views()?.iter().all(|view| view.node.size() >= self.top.node.size()))
+    /// Whether each layer above the storage is as large as the one beneath it allows.
+    pub fn layers_are_full_size(&self) -> Result<bool, Error> {
+        let size = self.top().node.size();
+        Ok(self.decrypted_is_full_size()? && self.views()?.iter().all(|it| it.node.size() >= size))
     }
 
     /// Makes each layer, from the bottom up, show the size of the one beneath it.
-    pub fn refresh_sizes(&self) -> Result<(), Failure> {
-        self.volume.backing.refresh_size(&self.top)?;
-        self.views()?.iter().try_for_each(loops::refresh_size)
+    pub fn refresh_sizes(&self) -> Result<(), Error> {
+        self.volume.backing.refresh_size(&self.storage)?;
+        self.refresh_decrypted_size()?;
+        Ok(self.views()?.iter().try_for_each(loops::refresh_size)?)
+    }
+
+    pub(super) fn refresh_decrypted_size(&self) -> Result<(), Error> {
+        if self.decrypted_is_full_size()? { Ok(()) } else { Ok(self.luks().resize()?) }
+    }
+
+    fn decrypted_is_full_size(&self) -> Result<bool, Error> {
+        let Some(decrypted) = &self.decrypted else { return Ok(true) };
+        Ok(decrypted.node.size() >= self.luks().header()?.inner_size(self.storage.node.size()))
     }
 
     /// Only a raw block volume has views, and the search for them reads every loop device.
@@ -137,4 +200,10 @@ impl<'a> Stack<'a> {
             false => Ok(Vec::new()),
         }
     }
+}
+
+/// The dm-crypt device is gone by the time that an operator follows an error's advice.
+fn name_after(storage: &BlockDevice, decrypted: BlockDevice) -> BlockDevice {
+    let stable_path = format!("the decrypted inside of {}", storage.stable_path.display()).into();
+    BlockDevice { stable_path, ..decrypted }
 }

@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Volume;
 use crate::backing::{DEFAULT_POOL, HistoryKey, ObjectName};
-use crate::device::{DeviceInstance, DeviceNode, DeviceNumber};
+use crate::device::{DeviceInstance, DeviceNode, DeviceNumber, crypt};
 use crate::filesystem::Filesystem;
 use crate::id::VolumeId;
+use crate::limits::Limits;
 use crate::mount::Mounted;
 use crate::store;
 
@@ -19,8 +20,12 @@ pub struct Staged {
     /// The pool that it is from. `None` for a disk, and for the default pool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<String>,
+    /// The top of its stack.
     pub device: DeviceInstance,
-    /// The whole disk: `device` itself, unless that is a partition.
+    /// If it is encrypted: the device with the LUKS header, of which `device` shows the inside.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub luks_device: Option<DeviceInstance>,
+    /// The backing's whole device.
     pub disk: DeviceNumber,
     pub partition: u32,
     /// The staging path.
@@ -40,6 +45,9 @@ pub struct Staged {
     pub growth_deferred: bool,
     /// The device's counters at the stage. A loop device keeps those of its earlier users.
     pub counters_before: Vec<u64>,
+    /// Those that the kernel is to have. The backing keeps them for the next stage.
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
     /// By target path.
     pub publications: BTreeMap<PathBuf, Publication>,
 }
@@ -57,18 +65,27 @@ pub struct Publication {
 }
 
 impl store::Format for Staged {
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
+
+    /// A release that knows only version 1 could not close an encrypted volume.
+    fn version(&self) -> u32 {
+        if self.luks_device.is_some() { 2 } else { 1 }
+    }
 }
 
 impl Staged {
     /// A record of a writable raw block volume with no staging path. The caller fills in the rest.
     pub fn new(volume: Volume<'_>, node: &DeviceNode) -> Self {
+        let luks_device = crypt::luks_device(volume.id, node);
+        let storage = luks_device.as_ref().unwrap_or(node);
         Self {
             id: volume.id.clone(),
             pool: volume.pool_name().filter(|name| name != DEFAULT_POOL),
             device: node.instance(),
-            disk: node.whole().number,
-            partition: node.partition_number(),
+            disk: storage.whole().number,
+            partition: storage.partition_number(),
+            luks_device: luks_device.as_ref().map(DeviceNode::instance),
+            limits: Limits::default(),
             path: None,
             made_path: false,
             filesystem: None,
@@ -81,9 +98,20 @@ impl Staged {
         }
     }
 
-    /// The device, unless it has gone.
+    /// The top of its stack, unless that or the device beneath it has gone.
     pub fn node(&self) -> Option<DeviceNode> {
-        self.device.node().filter(|node| node.size() > 0)
+        let node = self.storage_node()?;
+        if self.luks_device.is_some() { self.device.node() } else { Some(node) }
+    }
+
+    /// The backing's device, or a partition of it.
+    pub fn storage(&self) -> &DeviceInstance {
+        self.luks_device.as_ref().unwrap_or(&self.device)
+    }
+
+    /// That device, unless it has gone.
+    pub fn storage_node(&self) -> Option<DeviceNode> {
+        self.storage().node().filter(|node| node.size() > 0)
     }
 
     pub fn device_path(&self) -> PathBuf {

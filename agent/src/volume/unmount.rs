@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::views::Views;
 use super::{Error, Staged, Volume};
-use crate::device::DeviceNode;
+use crate::device::{DeviceNode, crypt};
 use crate::mount::{ConfinedPath, Mounted, PathState};
 use crate::{crash, sys};
 
@@ -71,7 +71,11 @@ pub fn is_allowed(
             Mounted::RemovedDevice => is_no_other_volumes(),
             Mounted::Filesystem(number) | Mounted::Device(number) => {
                 match DeviceNode::numbered(number).filter(|node| node.size() > 0) {
-                    Some(node) => backing.is_device_of(id, &node) || is_view(&node),
+                    Some(node) => {
+                        backing.is_device_of(id, &node)
+                            || crypt::is_device_of(id, &node)
+                            || is_view(&node)
+                    }
                     None => is_no_other_volumes(),
                 }
             }

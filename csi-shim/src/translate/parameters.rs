@@ -1,25 +1,31 @@
 //! A StorageClass's parameters.
 
-use blockagent_proto::{DEFAULT_POOL, size};
+use blockagent_proto::{DEFAULT_POOL, limits, size, v1};
 use tonic::Status;
 
 use super::field::{self, Map, invalid, quote};
 
 const FIELD: &str = "parameters";
+#[rustfmt::skip]
+const KEYS: [&str; 8] = [
+    "preallocate", "pool", "sectorSize", "encrypted",
+    "readIops", "writeIops", "readBandwidth", "writeBandwidth",
+];
 
 pub struct Parameters {
     pub preallocate: bool,
     /// Empty for the default pool.
     pub pool: String,
     pub sector_size: Option<u32>,
+    pub encrypted: bool,
+    pub limits: Option<v1::IoLimits>,
 }
 
 impl Parameters {
     pub fn parse(parameters: &Map) -> Result<Self, Status> {
-        let fix = "use only preallocate, pool, sectorSize, and csi.storage.k8s.io/fstype for the filesystem";
-        let is_ours =
-            |key: &str| matches!(key, "preallocate" | "pool" | "sectorSize") || is_fs_type_key(key);
-        reject_unknown(parameters, is_ours, fix)?;
+        let keys = KEYS.join(", ");
+        let fix = format!("use only {keys}, and csi.storage.k8s.io/fstype for the filesystem");
+        reject_unknown(parameters, |key| KEYS.contains(&key) || is_fs_type_key(key), &fix)?;
         let pool = parameters.get("pool").map_or("", |name| name.trim());
         field::optional("parameters.pool", pool)?;
         let sector_size = |text: &String| {
@@ -34,8 +40,24 @@ impl Parameters {
             preallocate: field::boolean(FIELD, parameters, "preallocate")?,
             pool: pool.into(),
             sector_size: parameters.get("sectorSize").map(sector_size).transpose()?,
+            encrypted: field::boolean(FIELD, parameters, "encrypted")?,
+            limits: Some(io_limits(parameters)?).filter(|it| *it != v1::IoLimits::default()),
         })
     }
+}
+
+fn io_limits(parameters: &Map) -> Result<v1::IoLimits, Status> {
+    let limit = |key, parse: fn(&str) -> Result<u64, limits::Error>| {
+        let Some(text) = parameters.get(key) else { return Ok(0) };
+        parse(text)
+            .map_err(|error| invalid(FIELD, format!("has {key} = {}, which {error}", quote(text))))
+    };
+    Ok(v1::IoLimits {
+        read_iops: limit("readIops", limits::parse_iops)?,
+        write_iops: limit("writeIops", limits::parse_iops)?,
+        read_bytes_per_second: limit("readBandwidth", limits::parse_bandwidth)?,
+        write_bytes_per_second: limit("writeBandwidth", limits::parse_bandwidth)?,
+    })
 }
 
 /// An empty name is the default pool's, and is all that an earlier release of the agent gives.

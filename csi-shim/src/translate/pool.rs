@@ -4,7 +4,7 @@ use blockagent_csi::csi;
 use blockagent_csi::csi::validate_volume_capabilities_response::Confirmed;
 use blockagent_csi::csi::volume_content_source::Type as Content;
 use blockagent_proto::v1::{self, Filesystem, access, source};
-use blockagent_proto::{LOCAL_TOPOLOGY_KEY, id};
+use blockagent_proto::{LOCAL_TOPOLOGY_KEY, LUKS_HEADER_BYTES, id};
 use tonic::{Code, Status};
 
 use super::field::{self, Map, invalid, missing, quote};
@@ -23,7 +23,8 @@ pub fn create(
     let name = field::name(&request.name)?;
     let access = common_access(&request.volume_capabilities, &request.parameters)?;
     let size = field::range(request.capacity_range)?;
-    let Parameters { preallocate, pool, sector_size } = Parameters::parse(&request.parameters)?;
+    let Parameters { preallocate, pool, sector_size, encrypted, limits } =
+        Parameters::parse(&request.parameters)?;
     let create = v1::CreateVolumeRequest {
         name,
         access: Some(v1::Access { r#type: Some(access) }),
@@ -31,6 +32,8 @@ pub fn create(
         preallocate,
         pool_name: pool,
         sector_size: sector_size.unwrap_or(0),
+        encrypted: Some(encrypted),
+        limits,
         source: request.volume_content_source.as_ref().map(content_source).transpose()?,
         claim: field::object(
             &request.parameters,
@@ -205,7 +208,8 @@ fn check_compatible(
         let problem = "ask for a use that the volume was not made for; see blockctl volumes";
         return Err(invalid(CAPABILITIES, problem));
     }
-    let Parameters { preallocate, pool, sector_size } = Parameters::parse(&request.parameters)?;
+    let Parameters { preallocate, pool, sector_size, encrypted, limits } =
+        Parameters::parse(&request.parameters)?;
     let made = volume.pool.clone().unwrap_or_default();
     let problem = if preallocate && !made.preallocated {
         "ask for preallocate, but the volume is sparse".into()
@@ -213,6 +217,10 @@ fn check_compatible(
         format!("ask for the pool {}, but the volume is in another", quote(&pool))
     } else if sector_size.is_some_and(|size| size != made.sector_size) {
         format!("ask for another sectorSize than the volume's, {}", made.sector_size)
+    } else if encrypted && !volume.encrypted {
+        "ask for encrypted, but the volume is not".into()
+    } else if limits.is_some() && limits != volume.limits {
+        "ask for other I/O limits than the volume's; see blockctl limit".into()
     } else {
         return Ok(());
     };
@@ -229,8 +237,21 @@ pub fn check_understood(
     {
         return Ok(());
     }
-    Err(Status::resource_exhausted(
-        "this node's blockagent is too old for the parameters pool and sectorSize; upgrade it",
+    Err(too_old_for("the parameters pool and sectorSize"))
+}
+
+/// Each with the parameters that need it.
+pub fn features_needed(create: &v1::CreateVolumeRequest) -> Vec<(v1::Feature, &'static str)> {
+    let encryption =
+        create.encrypted().then_some((v1::Feature::Encryption, "the parameter encrypted"));
+    let limits = create.limits.map(|_| (v1::Feature::IoLimits, "I/O limits"));
+    encryption.into_iter().chain(limits).collect()
+}
+
+/// On this code the provisioner has the claim scheduled to another node.
+pub fn too_old_for(parameters: &str) -> Status {
+    Status::resource_exhausted(format!(
+        "this node's blockagent is too old for {parameters}; upgrade it"
     ))
 }
 
@@ -248,11 +269,12 @@ pub fn capacity(
         request.accessible_topology.as_ref().is_some_and(|t| !includes_this_node(settings, t));
     let suits = parameters::is_same_pool(&asked.pool, &pool.name)
         && asked.sector_size.is_none_or(|size| pool.sector_sizes.contains(&size));
-    match (shared || elsewhere || !suits, asked.preallocate) {
+    let available = match (shared || elsewhere || !suits, asked.preallocate) {
         (true, _) => 0,
         (false, true) => pool.available_preallocated_bytes,
         (false, false) => pool.available_bytes,
-    }
+    };
+    available.saturating_sub(if asked.encrypted { LUKS_HEADER_BYTES } else { 0 })
 }
 
 pub fn expand(

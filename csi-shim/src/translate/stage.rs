@@ -3,7 +3,7 @@
 
 use blockagent_csi::csi;
 use blockagent_csi::csi::volume_capability::access_mode::Mode;
-use blockagent_proto::v1;
+use blockagent_proto::{ENCRYPTED_OPTION, v1};
 use tonic::Status;
 
 use super::ebs;
@@ -129,6 +129,26 @@ impl CommonFields<'_> {
             partition,
             format,
             format_error,
+            encrypted: self.asks_for_encryption()?,
+            passphrase: self
+                .secrets
+                .get("passphrase")
+                .map(|it| v1::Passphrase { value: it.clone().into() }),
         })
+    }
+
+    /// A misspelt attribute must not be ignored, which would leave the data unencrypted.
+    fn asks_for_encryption(&self) -> Result<bool, Status> {
+        let (field, context) = ("volume_context", self.volume_context);
+        let is_misspelt = |key: &&String| {
+            key.to_ascii_lowercase().starts_with("x-blockagent.enc") && *key != ENCRYPTED_OPTION
+        };
+        match context.keys().find(is_misspelt) {
+            Some(key) => Err(field::invalid(
+                field,
+                format!("has {}; write {ENCRYPTED_OPTION}", field::quote(key)),
+            )),
+            None => field::boolean(field, context, ENCRYPTED_OPTION),
+        }
     }
 }

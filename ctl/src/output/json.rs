@@ -33,6 +33,8 @@ pub fn volume(volume: &v1::Volume) -> Value {
         "name": volume.name,
         "size_bytes": volume.size_bytes,
         "access": names::access(volume.access.as_ref()),
+        "encrypted": volume.encrypted,
+        "limits": limits(volume.limits),
         "staging": volume.staging.as_ref().map(staging),
         "problems": list(&volume.problems, problem),
         "pool": volume.pool.as_ref().map(|pool| json!({
@@ -48,10 +50,23 @@ pub fn volume(volume: &v1::Volume) -> Value {
     })
 }
 
+/// Null stands for no limit.
+pub fn limits(limits: Option<v1::IoLimits>) -> Value {
+    let (limits, given) =
+        (limits.unwrap_or_default(), |limit| Some(limit).filter(|it| *it != 0u64));
+    json!({
+        "read_iops": given(limits.read_iops),
+        "write_iops": given(limits.write_iops),
+        "read_bytes_per_second": given(limits.read_bytes_per_second),
+        "write_bytes_per_second": given(limits.write_bytes_per_second),
+    })
+}
+
 fn staging(staging: &v1::Staging) -> Value {
     json!({
         "path": staging.path,
         "device": staging.device,
+        "luks_device": staging.luks_device,
         "partition": staging.partition,
         "read_only": staging.read_only,
         "direct_io": staging.direct_io,
@@ -89,6 +104,7 @@ pub fn snapshot(snapshot: &v1::Snapshot) -> Value {
         "allocated_bytes": snapshot.allocated_bytes,
         "created_unix_seconds": snapshot.created_unix_seconds,
         "access": names::access(snapshot.access.as_ref()),
+        "encrypted": snapshot.encrypted,
         "problems": list(&snapshot.problems, problem),
     })
 }

@@ -36,6 +36,10 @@ pub fn note(line: &str) {
     let _ = writeln!(io::stderr(), "{}", escape(line));
 }
 
+pub fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
+}
+
 /// Escapes more than JSON requires, so that it is safe on a terminal too.
 pub fn json_line(value: &serde_json::Value) -> String {
     let mut line = String::new();

@@ -130,8 +130,10 @@ pub fn volume(volume: &v1::Volume) -> Vec<String> {
         ("Kind", names::volume_kind(volume.kind()).to_owned()),
         ("Type", names::access(volume.access.as_ref()).to_owned()),
         ("Size", size(volume.size_bytes)),
+        ("Encrypted", text_if(volume.encrypted, "yes").to_owned()),
         ("Health", health(&volume.problems)),
     ];
+    key_values.extend(limits(volume.limits).into_iter().filter(|(_, limit)| limit != "none"));
     if let Some(pool) = &volume.pool {
         let preallocated = text_if(pool.preallocated, " (preallocated)");
         let pending = pool.pending_size_bytes;
@@ -149,6 +151,7 @@ pub fn volume(volume: &v1::Volume) -> Vec<String> {
         let read_only = |read_only| text_if(read_only, " (read-only)");
         let direct = text_if(staging.direct_io, " (direct I/O)");
         key_values.push(("Device", format!("{}{direct}", staging.device)));
+        key_values.push(("LUKS device", staging.luks_device.clone()));
         let path = quote::word(&staging.path);
         key_values.push(("Staged at", format!("{path}{}", read_only(staging.read_only))));
         key_values.extend(staging.publications.iter().flat_map(|it| {
@@ -164,6 +167,19 @@ pub fn volume(volume: &v1::Volume) -> Vec<String> {
         }
     }
     with_problems(table::key_values(key_values), [(&volume.id, &volume.problems)].into_iter())
+}
+
+/// Each limit's name and value.
+pub fn limits(limits: Option<v1::IoLimits>) -> Vec<(&'static str, String)> {
+    let iops = |limit: u64| if limit == 0 { "none".into() } else { limit.to_string() };
+    let bandwidth = |limit| if limit == 0 { "none".into() } else { format!("{}/s", Size(limit)) };
+    let limits = limits.unwrap_or_default();
+    vec![
+        ("Read IOPS limit", iops(limits.read_iops)),
+        ("Write IOPS limit", iops(limits.write_iops)),
+        ("Read bandwidth limit", bandwidth(limits.read_bytes_per_second)),
+        ("Write bandwidth limit", bandwidth(limits.write_bytes_per_second)),
+    ]
 }
 
 pub fn snapshots(snapshots: &[v1::Snapshot], volumes: &[v1::Volume]) -> Vec<String> {

@@ -1,6 +1,7 @@
 //! What each verb does.
 
 mod inspect;
+mod limit;
 mod mount;
 mod orphans;
 mod persist;
@@ -15,6 +16,7 @@ use std::io::{self, Write};
 use blockagent_proto::v1::{self, access, source};
 use serde_json::Value;
 
+use self::pool::Contents;
 use crate::agent::Agent;
 use crate::cli::{self, Verb};
 use crate::error::Result;
@@ -44,19 +46,22 @@ impl Session {
                 .await
             }
             Verb::Doctor => self.doctor().await,
-            Verb::Create { new, access, from: None } => self.create(new, &access, None).await,
-            Verb::Create { new, access, from: Some(from) } => {
-                self.create(new, &access, Some(resolve::in_pool(agent, &from).await?)).await
+            Verb::Create { new, access, from, encrypt, key_file } => {
+                let from = match from {
+                    Some(from) => Some(resolve::in_pool(agent, &from).await?),
+                    None => None,
+                };
+                self.create(new, Contents { access, from, encrypt, key_file }).await
             }
             Verb::Clone { volume, new } => {
                 let volume = resolve::pool_volume(agent, &volume).await?;
                 let from = (source::From::VolumeId(volume.id.clone()), names::pool(&volume).into());
-                self.create(new, &cli::Access::default(), Some(from)).await
+                self.create(new, Contents { from: Some(from), ..Contents::default() }).await
             }
             Verb::Restore { snapshot, new } => {
                 let snapshot = resolve::snapshot(agent, &snapshot).await?;
                 let from = (source::From::SnapshotId(snapshot.id), snapshot.pool_name);
-                self.create(new, &cli::Access::default(), Some(from)).await
+                self.create(new, Contents { from: Some(from), ..Contents::default() }).await
             }
             Verb::Snapshot { volume, name } => self.snapshot(&volume, &name).await,
             Verb::Delete { name, yes } => self.delete(&name, yes).await,
@@ -64,6 +69,7 @@ impl Session {
             Verb::Mount(mount) => self.mount(mount).await,
             Verb::Grow { volume, size, retry } => self.grow(&volume, size, retry).await,
             Verb::Trim { volume } => self.trim(volume.as_deref()).await,
+            Verb::Limit { volume, limits, clear } => self.limit(&volume, limits, clear).await,
             Verb::Unmount { volume, path, from_unit } => {
                 self.unmount(&volume, path.as_deref(), from_unit).await
             }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use blockagent_proto::size::Size;
 use blockagent_proto::v1::access::Type;
-use blockagent_proto::{Client, v1};
+use blockagent_proto::{Client, ENCRYPTED_OPTION, v1};
 use serde_json::json;
 
 use super::persist::protect_mount_point;
@@ -16,7 +16,7 @@ use crate::cli::{Mount, TypedSize};
 use crate::error::{Error, Result};
 use crate::output::{self, names, quote};
 use crate::persist::{self, Unit};
-use crate::resolve;
+use crate::{passphrase, resolve};
 
 const DEFAULT_FOLDER: &str = "/mnt/blockagent";
 
@@ -27,10 +27,14 @@ impl Session {
             false => resolve::volume(&self.agent, &args.volume).await?,
         };
         let path = absolute(&args.path.clone().unwrap_or_else(|| default_path(&volume)))?;
-        let stage = stage_request(&volume, &args, &path)?;
+        let mut stage = stage_request(&volume, &args, &path)?;
         let is_block = is_block(stage.access.as_ref());
         let unit = args.persist.then(|| self.unit_for(&volume, &path, is_block));
         unit.iter().try_for_each(persist::check)?;
+        if stage.encrypted {
+            self.agent.require(v1::Feature::Encryption, "encryption").await?;
+            stage.passphrase = self.passphrase_for(&volume, &args).await?;
+        }
 
         let v1::StageVolumeResponse { changed, formatted, mut warnings } =
             self.stage_and_publish(&volume, stage, &path).await?;
@@ -42,7 +46,7 @@ impl Session {
             None => false,
         };
 
-        warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
+        output::warn(&warnings);
         let (name, place) = (names::label(&volume), quote::word(&path));
         let mut lines = vec![match (changed, formatted) {
             (_, true) => format!("Formatted {name} and mounted it at {place}"),
@@ -63,6 +67,36 @@ impl Session {
             "unit": unit.unwrap_or_default(),
         });
         self.report(&json, &lines)
+    }
+
+    /// `None` for a volume that is open already.
+    async fn passphrase_for(
+        &self,
+        volume: &v1::Volume,
+        args: &Mount,
+    ) -> Result<Option<v1::Passphrase>> {
+        let key_file = args.key_file.as_deref();
+        if args.persist && !key_file.is_some_and(|file| file != "-" && file.is_file()) {
+            let advice =
+                "nobody can type a passphrase at boot; give --persist a --key-file that stays";
+            return Err(Error::Refused(advice.into()));
+        }
+        match key_file {
+            Some(file) => passphrase::read(file).map(Some),
+            None if volume.staging.is_some() => Ok(None),
+            None => {
+                let may_be_new = !args.read_only && !self.has_header(volume, args.partition).await;
+                passphrase::ask(&names::label(volume), may_be_new).map(Some)
+            }
+        }
+    }
+
+    /// A wipe's dry run is what says what a volume holds. It is for root alone.
+    async fn has_header(&self, volume: &v1::Volume, partition: Option<u32>) -> bool {
+        let (volume, partition) = (resolve::volume_ref(volume), partition.unwrap_or(0));
+        let look = v1::WipeVolumeRequest { volume, partition, dry_run: true };
+        let reply = self.agent.call(look, Client::wipe_volume).await;
+        reply.is_ok_and(|reply| reply.found.iter().any(|it| it.contains("crypto_LUKS")))
     }
 
     async fn stage_and_publish(
@@ -140,12 +174,15 @@ fn stage_request(volume: &v1::Volume, args: &Mount, path: &str) -> Result<v1::St
             return Err(Error::Refused(problem));
         }
     };
+    let has_option =
+        args.options.iter().any(|it| it.to_ascii_lowercase().contains(ENCRYPTED_OPTION));
     Ok(v1::StageVolumeRequest {
         volume: resolve::volume_ref(volume),
         staging_path: staging_path.to_owned(),
         access: Some(v1::Access { r#type: Some(access) }),
         read_only: args.read_only,
         partition: args.partition.unwrap_or(0),
+        encrypted: volume.encrypted || args.encrypt || args.key_file.is_some() || has_option,
         ..Default::default()
     })
 }

@@ -6,6 +6,7 @@ use blockagent_proto::{id, v1};
 use clap::ValueEnum;
 
 use super::Session;
+use super::mount::absolute;
 use crate::cli::Mount;
 use crate::error::{Error, Result};
 use crate::output::quote;
@@ -48,7 +49,7 @@ impl Session {
         was_just_mounted: bool,
     ) -> Result<bool> {
         let is_first = self.units_of(&unit.volume_id, Some(&unit.path)).is_empty();
-        let installed = persist::install(unit, &mount_flags(args, unit.is_block));
+        let installed = persist::install(unit, &mount_flags(args, unit.is_block)?);
         if installed.is_err() && is_first {
             // The install's error is the one that the user needs.
             if was_just_mounted
@@ -91,14 +92,16 @@ pub fn protect_mount_point(path: &str) -> Option<String> {
 }
 
 /// The flags with which the unit repeats this mount. After a reboot, no stage implies `--block`.
-fn mount_flags(args: &Mount, is_block: bool) -> Vec<String> {
+fn mount_flags(args: &Mount, is_block: bool) -> Result<Vec<String>> {
+    let key_file = args.key_file.as_deref().map(absolute).transpose()?;
     let filesystem = args.access.fs.and_then(|it| it.to_possible_value());
     let flags = [
         filesystem.map(|it| format!("--fs={}", it.get_name())),
         is_block.then(|| "--block".to_owned()),
         args.read_only.then(|| "--read-only".to_owned()),
         args.partition.map(|number| format!("--partition={number}")),
+        key_file.map(|path| format!("--key-file={path}")),
     ];
     let options = args.options.iter().map(|it| format!("--options={it}"));
-    flags.into_iter().flatten().chain(options).collect()
+    Ok(flags.into_iter().flatten().chain(options).collect())
 }

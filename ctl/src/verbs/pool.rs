@@ -1,6 +1,7 @@
 //! Making and deleting pool volumes and snapshots.
 
 use std::io::{self, IsTerminal};
+use std::path::PathBuf;
 
 use blockagent_proto::size::Size;
 use blockagent_proto::v1::source;
@@ -11,17 +12,35 @@ use super::{Session, access, repair, sizes};
 use crate::cli::{Access, NewVolume};
 use crate::error::{Error, Result};
 use crate::output::{self, names, quote};
-use crate::{persist, resolve};
+use crate::{passphrase, persist, resolve};
+
+/// What a new volume is to hold.
+#[derive(Default)]
+pub struct Contents {
+    pub access: Access,
+    /// The source, and the name of its pool.
+    pub from: Option<(source::From, String)>,
+    pub encrypt: bool,
+    pub key_file: Option<PathBuf>,
+}
 
 impl Session {
-    /// `from` is the source, and the name of its pool.
-    pub(super) async fn create(
-        &self,
-        new: NewVolume,
-        asked: &Access,
-        from: Option<(source::From, String)>,
-    ) -> Result {
-        let (from, pool_of_source) = from.unzip();
+    pub(super) async fn create(&self, new: NewVolume, contents: Contents) -> Result {
+        let (from, pool_of_source) = contents.from.unzip();
+        let passphrase = contents.key_file.as_deref().map(passphrase::read).transpose()?;
+        let limits = Some(v1::IoLimits {
+            read_iops: new.limits.read_iops.unwrap_or(0),
+            write_iops: new.limits.write_iops.unwrap_or(0),
+            read_bytes_per_second: new.limits.read_bandwidth.unwrap_or(0),
+            write_bytes_per_second: new.limits.write_bandwidth.unwrap_or(0),
+        });
+        let limits = limits.filter(|it| *it != v1::IoLimits::default());
+        if contents.encrypt {
+            self.agent.require(v1::Feature::Encryption, "--encrypt").await?;
+        }
+        if limits.is_some() {
+            self.agent.require(v1::Feature::IoLimits, "I/O limits").await?;
+        }
         if new.pool.is_some() || new.sector_size.is_some() {
             let pool = self.agent.pool(new.pool.as_deref().unwrap_or(DEFAULT_POOL)).await?;
             if pool.name.is_empty() && new.sector_size.is_some() {
@@ -33,20 +52,42 @@ impl Session {
         let request = v1::CreateVolumeRequest {
             name: new.name.clone(),
             size: sizes::request(new.size.as_ref()),
-            access: access(asked),
+            access: access(&contents.access),
             preallocate: new.preallocate,
             source: from.map(|from| v1::Source { from: Some(from) }),
             claim: None,
             pool_name: new.pool.or(pool_of_source).unwrap_or_default(),
             sector_size: new.sector_size.unwrap_or(0),
+            encrypted: contents.encrypt.then_some(true),
+            limits,
         };
         let call = self.agent.call(request, Client::create_volume);
         let reply = self.agent.with_progress(&new.name, call).await?;
         let volume = reply.volume.unwrap_or_default();
+        if let Some(passphrase) = passphrase {
+            self.set_passphrase(&volume.id, passphrase).await?;
+        }
         let name = names::label(&volume);
         sizes::note_difference(&name, new.size.as_ref(), volume.size_bytes, reply.changed);
         let what = format!("volume {name} ({}), {}", volume.id, Size(volume.size_bytes));
         self.report_created(output::json::volume(&volume), &what, reply.changed)
+    }
+
+    /// A stage writes the header, or checks the passphrase against it. As raw block it does no more.
+    async fn set_passphrase(&self, id: &str, passphrase: v1::Passphrase) -> Result {
+        let volume = resolve::volume(&self.agent, id).await?;
+        if volume.staging.is_some() {
+            return Ok(());
+        }
+        let stage = v1::StageVolumeRequest {
+            volume: resolve::volume_ref(&volume),
+            access: access(&Access { fs: None, block: true }),
+            passphrase: Some(passphrase),
+            ..Default::default()
+        };
+        let warnings = self.agent.call(stage, Client::stage_volume).await?.warnings;
+        output::warn(&warnings);
+        self.unstage(&volume, "").await.map(drop)
     }
 
     pub(super) async fn snapshot(&self, volume: &str, name: &str) -> Result {

@@ -4,7 +4,7 @@
 set -eu
 
 packages=systemd,systemd-sysv,udev,dbus,kmod,mount,procps,iproute2,socat,busybox-static
-packages=$packages,e2fsprogs,xfsprogs,fdisk,dmsetup,lvm2,mdadm,strace,containerd,runc
+packages=$packages,e2fsprogs,xfsprogs,fdisk,dmsetup,lvm2,cryptsetup-bin,mdadm,strace,containerd,runc
 
 # The guest is this machine's own Debian release, so that programs built here run in it.
 release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)

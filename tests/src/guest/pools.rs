@@ -87,6 +87,14 @@ impl<'a> PoolLab<'a> {
         ));
     }
 
+    /// From the agent's next start, a number in /run/kill.at has the next mkfs killed at that write.
+    pub fn kill_mkfs_when_asked(&self, access: Access) {
+        let kill = r#"nth=$(cat /run/kill.at 2>/dev/null) && rm /run/kill.at || exec $tool "$@"
+        exec strace -f -o /dev/null -e trace=pwrite64 -e inject=pwrite64:signal=KILL:when=$nth $tool "$@""#;
+        self.wrap_tool(if access == Access::XFS { "mkfs.xfs" } else { "mkfs.ext4" }, kill);
+        self.override_unit("SystemCallFilter=@debug");
+    }
+
     /// Leaves no socket that would start it again.
     pub fn stop_agent(&self) {
         self.run("systemctl stop blockagent.socket blockagent");
@@ -185,7 +193,7 @@ impl Drop for PoolLab<'_> {
         self.forget_pools();
         self.plugged.take().iter().for_each(|disk| self.unplug(disk));
         self.run(format!(
-            "mv {CONFIG}.before {CONFIG}; rm -f {WRAPPERS}/lvm {WRAPPERS}/mkfs.*
+            "mv {CONFIG}.before {CONFIG}; rm -f {WRAPPERS}/lvm {WRAPPERS}/mkfs.* {WRAPPERS}/cryptsetup
              if [ -e {DROP_IN}/lab.conf ]; then rm {DROP_IN}/lab.conf; systemctl daemon-reload; fi
              sync; systemctl start blockagent"
         ));

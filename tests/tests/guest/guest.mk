@@ -15,11 +15,15 @@ SLOW_GUEST_TESTS = continuity::writers_outlast_a_restart ebs::a_volume_that_has_
     growth::ext4_without_64bit hot_plug::thirty_two_disks power_loss::a_cut_amid service::the_watchdog \
     persistent_mounts:: uninstall::on_a_running_node
 
-test-guest: test-build
-	$(GUEST_TESTS) --skip upgrade:: --skip pool_walks:: \
-	    $(or $(ONLY),$(addprefix --skip ,$(MORE_POOL_TESTS) $(SLOW_GUEST_TESTS)))
+# Nor for these. Only the refusals and the first test of limits run with the other guest tests.
+MORE_LAYER_TESTS = encryption::life_cycle:: encryption::other_drivers:: encryption::secrets:: \
+    io_limits::lasting::
 
-.PHONY: test-slow test-pools test-pool-walks
+test-guest: test-build
+	$(GUEST_TESTS) --skip upgrade:: --skip pool_walks:: --skip encryption::walks:: \
+	    $(or $(ONLY),$(addprefix --skip ,$(MORE_POOL_TESTS) $(MORE_LAYER_TESTS) $(SLOW_GUEST_TESTS)))
+
+.PHONY: test-slow test-pools test-pool-walks test-encryption test-encryption-walks test-io-limits
 test-slow: test-build
 	$(HOST_TESTS) $(SLOW_HOST_TESTS)
 	$(GUEST_TESTS) $(SLOW_GUEST_TESTS)
@@ -30,6 +34,16 @@ test-pools: test-build
 # Each step of each LVM operation, cut short in each way.
 test-pool-walks: test-build
 	$(GUEST_TESTS) $(or $(ONLY),pool_walks::)
+
+test-encryption: test-build
+	$(GUEST_TESTS) --skip encryption::walks:: --skip upgrade:: $(or $(ONLY),encryption::)
+
+# Each step that encryption and I/O limits add, cut short in each way.
+test-encryption-walks: test-build
+	$(GUEST_TESTS) $(or $(ONLY),encryption::walks::)
+
+test-io-limits: test-build
+	$(GUEST_TESTS) $(or $(ONLY),io_limits::)
 
 # These need git's history, and most boot a guest of their own.
 .PHONY: test-upgrade

@@ -4,10 +4,12 @@
 
 mod continuity;
 mod ebs;
+mod encryption;
 mod faults;
 mod growth;
 mod hot_plug;
 mod identity;
+mod io_limits;
 mod latency;
 mod loops;
 mod manual;

@@ -63,3 +63,26 @@ pub fn signal_and_await_next_agent(guest: &Guest, signal: &str) {
          systemctl is-active blockagent"
     ));
 }
+
+/// Lines for the agent's unit, with which [`die_at`] and [`passed_points`] work.
+pub const CRASH_POINTS_UNIT: &str = "Restart=no
+Environment=BLOCKAGENT_CRASH_LOG=/run/crash.log BLOCKAGENT_CRASH_AT=/run/crash.at";
+pub const AGENT_IS_DEAD: &str = "systemctl is-failed blockagent";
+
+/// Each crash point that `step` passes, and which pass of it that is.
+pub fn passed_points(guest: &Guest, step: impl FnOnce()) -> Vec<(String, usize)> {
+    guest.run(": >/run/crash.log");
+    step();
+    let log = guest.run("cat /run/crash.log");
+    let passed: Vec<_> = log.lines().collect();
+    let nth = |at: usize| passed[..=at].iter().filter(|point| **point == passed[at]).count();
+    (0..passed.len()).map(|at| (passed[at].to_owned(), nth(at))).collect()
+}
+
+/// Has the agent die in `step`, at that pass of the point. It stays dead until it is called or started.
+pub fn die_at<T>(guest: &Guest, point: &str, nth: usize, step: impl FnOnce() -> T) {
+    guest.run(format!(": >/run/crash.log; printf '{point} {nth}' >/run/crash.at"));
+    step();
+    guest.wait_until(AGENT_IS_DEAD);
+    guest.run("rm /run/crash.at");
+}

@@ -8,7 +8,7 @@ use blockagent_tests::*;
 use crate::snapshots::volume_with_data;
 
 cases!(a_newer_or_corrupt_record_is_refused_by_name_and_never_overwritten:
-    newer = (r#"{"version": 2, "shape": "new"}"#, "format version 2"),
+    newer = (r#"{"version": 3, "shape": "new"}"#, "format version 3"),
     cut_short = (r#"{"version": 1, "na"#, "corrupt"),
     empty = ("", "corrupt"));
 fn a_newer_or_corrupt_record_is_refused_by_name_and_never_overwritten((text, fault): (&str, &str)) {

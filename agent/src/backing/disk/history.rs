@@ -1,4 +1,4 @@
-//! The [`History`] of each disk that the node has used, in a file beneath `state_dir`.
+//! The [`History`] and the I/O limits of each disk that the node has used, in a file beneath `state_dir`.
 //!
 //! Disks come and go for as long as a node lives, so a file expires once its disk has not been
 //! staged for 90 days.
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::crash;
 use crate::filesystem::History;
 use crate::id::VolumeId;
+use crate::limits::Limits;
 use crate::store::{self, Durability, unix_seconds};
 use crate::sys::Failure;
 
@@ -20,9 +21,11 @@ const LIFETIME: u64 = 90 * DAY;
 /// Renewing costs two syncs, so a stage does it only this often.
 const RENEWAL_INTERVAL: u64 = 7 * DAY;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 struct HistoryFile {
     history: History,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    limits: Limits,
     seen_unix_seconds: u64,
 }
 
@@ -56,6 +59,15 @@ impl HistoryFiles {
             .unwrap_or_default())
     }
 
+    pub fn limits(&self, name: &str) -> Result<Limits, store::Error> {
+        Ok(store::read::<HistoryFile>(&self.dir.join(name))?.unwrap_or_default().limits)
+    }
+
+    pub fn set_limits(&self, name: &str, limits: Limits) -> Result<(), store::Error> {
+        store::make_folder(&self.dir, 0o700)?;
+        self.change(name, |file| HistoryFile { limits, ..file })
+    }
+
     /// True also if that cannot be told.
     pub fn has(&self, name: &str) -> bool {
         self.dir.join(name).try_exists().unwrap_or(true)
@@ -68,8 +80,16 @@ impl HistoryFiles {
     }
 
     pub fn write(&self, name: &str, history: History) -> Result<(), store::Error> {
+        self.change(name, |file| HistoryFile { history, ..file })
+    }
+
+    fn change(
+        &self,
+        name: &str,
+        change: impl FnOnce(HistoryFile) -> HistoryFile,
+    ) -> Result<(), store::Error> {
         let _shared = self.expiry_lock.read().unwrap_or_else(PoisonError::into_inner);
-        self.renew(name, |_| Some(history))?;
+        self.renew(name, |file| Some(change(file.unwrap_or_default())))?;
         Ok(self.ensure_durable(name)?)
     }
 
@@ -84,7 +104,7 @@ impl HistoryFiles {
     /// Renews the files that are `in_use`, and removes those that have expired.
     pub fn expire(&self, in_use: &[String]) -> Result<(), store::Error> {
         let _exclusive = self.expiry_lock.write().unwrap_or_else(PoisonError::into_inner);
-        in_use.iter().try_for_each(|name| self.renew(name, |history| history))?;
+        in_use.iter().try_for_each(|name| self.renew(name, |file| file))?;
         for path in store::open_folder(&self.dir)? {
             let Ok(Some(file)) = store::read::<HistoryFile>(&path) else { continue };
             if age(&file) > LIFETIME && !file.history.growth_unfinished {
@@ -98,15 +118,15 @@ impl HistoryFiles {
     fn renew(
         &self,
         name: &str,
-        change: impl FnOnce(Option<History>) -> Option<History>,
+        change: impl FnOnce(Option<HistoryFile>) -> Option<HistoryFile>,
     ) -> Result<(), store::Error> {
         let path = self.dir.join(name);
         let old = store::read::<HistoryFile>(&path)?;
-        let Some(history) = change(old.as_ref().map(|file| file.history)) else { return Ok(()) };
-        if old.is_none_or(|old| old.history != history || age(&old) > RENEWAL_INTERVAL) {
+        let Some(new) = change(old) else { return Ok(()) };
+        if old.is_none_or(|old| old != new || age(&old) > RENEWAL_INTERVAL) {
             store::write(
                 &path,
-                &HistoryFile { history, seen_unix_seconds: unix_seconds() },
+                &HistoryFile { seen_unix_seconds: unix_seconds(), ..new },
                 Durability::Durable,
             )?;
             crash::point("history.written");
@@ -135,7 +155,11 @@ mod tests {
         ];
         for (name, days, growth_unfinished, _) in cases {
             let history = History { used: true, growth_unfinished, ..History::default() };
-            let file = HistoryFile { history, seen_unix_seconds: unix_seconds() - days * DAY };
+            let file = HistoryFile {
+                history,
+                seen_unix_seconds: unix_seconds() - days * DAY,
+                ..HistoryFile::default()
+            };
             store::write(&dir.path().join(format!("{name}.json")), &file, Durability::Volatile)
                 .unwrap();
         }

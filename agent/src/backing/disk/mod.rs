@@ -13,6 +13,7 @@ use super::{
 use crate::device::{BlockDevice, DeviceNode, Disk, DiskKind, Inventory};
 use crate::filesystem::{self, Evidence, History, Intent, marker};
 use crate::id::VolumeId;
+use crate::limits::Limits;
 use crate::sys::{Failure, IoContext};
 use crate::threads::Threads;
 
@@ -159,6 +160,14 @@ impl Backing for Disks {
         Ok(history.used)
     }
 
+    fn limits(&self, key: HistoryKey<'_>) -> Result<Limits, Error> {
+        Ok(self.histories.limits(file_of_limits(key)?)?)
+    }
+
+    fn set_limits(&self, key: HistoryKey<'_>, limits: Limits) -> Result<(), Error> {
+        Ok(self.histories.set_limits(file_of_limits(key)?, limits)?)
+    }
+
     fn compare_size(
         &self,
         id: &VolumeId,
@@ -205,6 +214,12 @@ impl Backing for Disks {
     fn health_threads(&self) -> &Threads {
         &self.health_threads
     }
+}
+
+/// Only its stage says which partition's file is meant.
+fn file_of_limits(key: HistoryKey<'_>) -> Result<&str, Error> {
+    let not_staged = "a disk's limits are changed only while it is mounted. Mount it first";
+    key.file.ok_or_else(|| Error::FailedPrecondition(not_staged.into()))
 }
 
 /// The file is named after the disk's hardware identity if it has one, as a link can be renamed.

@@ -1,5 +1,7 @@
 //! The image pool as a [`Backing`]: a volume's device is a loop device on its image.
 
+use std::fs::File;
+
 use super::{ImagePool, image};
 use crate::backing::{
     AttachRequest, Attached, Backing, Error, Fault, FreeSpace, HistoryKey, NewSize, PoolEntry,
@@ -8,6 +10,7 @@ use crate::backing::{
 use crate::device::{BlockDevice, DeviceNode, loops};
 use crate::filesystem::{Evidence, History, Intent};
 use crate::id::VolumeId;
+use crate::limits::Limits;
 use crate::lock;
 use crate::sys::{Failure, IoContext};
 use crate::threads::Threads;
@@ -42,9 +45,8 @@ impl Backing for ImagePool {
             self.refresh_size(&device)?;
         }
         let properties = Properties {
-            created_for: entry.record.purpose.filesystem(),
             is_preallocated: entry.record.preallocated,
-            ..Properties::default()
+            ..Properties::of_pool_volume(&entry.record)
         };
         Ok(Attached { device, history_file: None, properties, warnings })
     }
@@ -111,6 +113,10 @@ impl Backing for ImagePool {
         }
     }
 
+    fn open_data(&self, id: &VolumeId, _: &BlockDevice) -> Result<File, Error> {
+        self.open_for_reading(id, &self.existing_entry(id)?)
+    }
+
     fn record_format_intent(
         &self,
         id: &VolumeId,
@@ -154,6 +160,16 @@ impl Backing for ImagePool {
         let was_used = entry.record.history.used;
         self.update_record(id, &mut entry, |record| record.history.used &= request.dry_run)?;
         Ok(was_used)
+    }
+
+    fn limits(&self, key: HistoryKey<'_>) -> Result<Limits, Error> {
+        let entry = self.cached_entry(key.id).map_or_else(|| self.existing_entry(key.id), Ok);
+        Ok(entry?.record.limits)
+    }
+
+    fn set_limits(&self, key: HistoryKey<'_>, limits: Limits) -> Result<(), Error> {
+        let mut entry = self.existing_entry(key.id)?;
+        Ok(self.update_record(key.id, &mut entry, |record| record.limits = limits)?)
     }
 
     fn compare_size(

@@ -9,6 +9,7 @@ use crate::backing::{
 use crate::device::{BlockDevice, DeviceNode, loops, mapper};
 use crate::filesystem::{Evidence, History, Intent, marker};
 use crate::id::VolumeId;
+use crate::limits::Limits;
 use crate::sys::{Failure, IoContext};
 use crate::threads::Threads;
 
@@ -34,12 +35,10 @@ impl Backing for LvmPool {
         {
             warnings.push(format!("the volume keeps its old size: {error}"));
         }
-        let properties =
-            Properties { created_for: entry.record.purpose.filesystem(), ..Properties::default() };
         Ok(Attached {
             device: self.group.activate(id.as_str())?,
             history_file: None,
-            properties,
+            properties: Properties::of_pool_volume(&entry.record),
             warnings,
         })
     }
@@ -124,6 +123,14 @@ impl Backing for LvmPool {
         let was_used = self.existing_entry(id)?.record.history.used;
         self.update_record(id, |record| record.history.used &= request.dry_run)?;
         Ok(was_used)
+    }
+
+    fn limits(&self, key: HistoryKey<'_>) -> Result<Limits, Error> {
+        Ok(self.existing_entry(key.id)?.record.limits)
+    }
+
+    fn set_limits(&self, key: HistoryKey<'_>, limits: Limits) -> Result<(), Error> {
+        self.update_record(key.id, |record| record.limits = limits)
     }
 
     fn compare_size(

@@ -8,6 +8,7 @@ use blockagent_tests::*;
 use super::steps::Step::{self, *};
 use super::steps::Subject;
 use crate::pools::{POOL, discard, pool_on_two_disks};
+use crate::support::{self, AGENT_IS_DEAD, CRASH_POINTS_UNIT, passed_points};
 
 const STEPS: [Step; 10] = [
     MakeLvmPool,
@@ -21,31 +22,25 @@ const STEPS: [Step; 10] = [
     Wipe,
     Delete,
 ];
-const UNIT: &str = "Restart=no
-Environment=BLOCKAGENT_CRASH_LOG=/run/crash.log BLOCKAGENT_CRASH_AT=/run/crash.at";
-const DEAD: &str = "systemctl is-failed blockagent";
 
-/// Takes the step undisturbed. Returns each point that it passes, and which pass of it that is.
+/// Takes the step undisturbed. Returns each of LVM's points that it passes, and which pass of it that is.
 fn list_points(subject: &Subject) -> Vec<(String, usize)> {
     subject.prepare();
-    subject.lab.run(": >/run/crash.log");
-    subject.take().unwrap();
-    subject.settle();
-    let log = subject.lab.run("grep ^lvm /run/crash.log");
+    let mut points = passed_points(subject.lab, || {
+        subject.take().unwrap();
+        subject.settle();
+    });
     subject.check_and_clear();
-    let passed: Vec<_> = log.lines().collect();
-    let nth = |at: usize| passed[..=at].iter().filter(|point| **point == passed[at]).count();
     // Of a loop's passes, the second stands for the rest.
-    let points = (0..passed.len()).map(|at| (passed[at].to_owned(), nth(at)));
-    points.filter(|(point, nth)| point != "lvm.copying" || *nth == 2).collect()
+    points
+        .retain(|(point, nth)| point.starts_with("lvm.") && (point != "lvm.copying" || *nth == 2));
+    points
 }
 
 fn die_at(subject: &Subject, point: &str, nth: usize) {
     println!("{:?}, at pass {nth} of {point}", subject.step);
     subject.prepare();
-    subject.lab.run(format!(": >/run/crash.log; printf '{point} {nth}' >/run/crash.at"));
-    drop(subject.take());
-    subject.lab.wait_until(DEAD);
+    support::die_at(subject.lab, point, nth, || subject.take());
 }
 
 fn recover(subject: &Subject) {
@@ -62,17 +57,16 @@ fn a_kill_at_any_point_of_any_lvm_operation_is_put_right_by_its_retry() {
     let (guest, mut reached) = (guest::shared(), BTreeSet::new());
     for step in STEPS {
         let lab = PoolLab::new(&guest);
-        lab.override_unit(UNIT);
+        lab.override_unit(CRASH_POINTS_UNIT);
         let subject = Subject::new(&lab, step);
         for (point, nth) in list_points(&subject) {
             die_at(&subject, &point, nth);
-            lab.run("rm /run/crash.at; systemctl start blockagent");
+            lab.run("systemctl start blockagent");
             recover(&subject);
             reached.insert(point);
         }
     }
-    let named = crash_points::all().into_iter().filter(|it| crash_points::needs_the_guest(it));
-    assert_eq!(reached, named.collect());
+    assert_eq!(reached, crash_points::of("lvm"));
 }
 
 cases!(a_power_cut_after_any_change_to_the_disks_is_put_right_by_the_retry:
@@ -81,7 +75,7 @@ cases!(a_power_cut_after_any_change_to_the_disks_is_put_right_by_the_retry:
 fn a_power_cut_after_any_change_to_the_disks_is_put_right_by_the_retry(step: Step) {
     let guest = guest::shared();
     let lab = PoolLab::new(&guest);
-    lab.override_unit(UNIT);
+    lab.override_unit(CRASH_POINTS_UNIT);
     let subject = Subject::new(&lab, step);
     let changes_the_disks = |(point, _): &(String, usize)| {
         ["lvm.changed", "lvm.copying", "lvm.zeroed", "lvm.pool_grown"].contains(&point.as_str())
@@ -126,14 +120,14 @@ fn lvm_and_the_agent_dying_at_any_write_to_a_disk_is_put_right_by_the_retry(
                kill -9 $PPID"#
         ),
     );
-    lab.override_unit(&format!("{UNIT}\nSystemCallFilter=@debug"));
+    lab.override_unit(&format!("{CRASH_POINTS_UNIT}\nSystemCallFilter=@debug"));
     let subject = Subject::new(&lab, step);
     for nth in 1.. {
         println!("at write {nth}");
         subject.prepare();
         lab.run(format!("rm -f /run/survived; echo {nth} >/run/kill.at"));
         drop(subject.take());
-        lab.wait_until(format!("[ -e /run/survived ] || {DEAD}"));
+        lab.wait_until(format!("[ -e /run/survived ] || {AGENT_IS_DEAD}"));
         let has_survived = lab.succeeds("[ -e /run/survived ]");
         lab.run("systemctl start blockagent");
         recover(&subject);
@@ -148,10 +142,7 @@ cases!(mkfs_killed_on_a_striped_volume_is_finished_by_the_retry: ext4 = Access::
 fn mkfs_killed_on_a_striped_volume_is_finished_by_the_retry(access: Access) {
     let guest = guest::shared();
     let lab = PoolLab::new(&guest);
-    let kill = r#"nth=$(cat /run/kill.at 2>/dev/null) && rm /run/kill.at || exec $tool "$@"
-        exec strace -f -o /dev/null -e trace=pwrite64 -e inject=pwrite64:signal=KILL:when=$nth $tool "$@""#;
-    lab.wrap_tool(if access == Access::XFS { "mkfs.xfs" } else { "mkfs.ext4" }, kill);
-    lab.override_unit("SystemCallFilter=@debug");
+    lab.kill_mkfs_when_asked(access);
     pool_on_two_disks(&lab, "lvm");
     let mut nth = 1;
     loop {

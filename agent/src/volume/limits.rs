@@ -1,0 +1,126 @@
+//! Keeps the kernel's I/O limits for a staged volume as its record says. They are optional: no
+//! failure here stops a stage or a teardown.
+//!
+//! The kernel keeps a limit by device number, and a loop device's outlasts its detach.
+
+use super::{Outcome, Problem, Reason, Stack, Staged, Volume};
+use crate::device::DeviceNumber;
+use crate::limits::{Cgroups, Limits};
+use crate::sys::Failure;
+
+const NOT_ENFORCED: &str = "its I/O limits are not enforced";
+
+/// The limits that its backing has kept for a volume.
+pub fn kept_for(stack: &Stack<'_>) -> Outcome<Limits> {
+    let kept = stack.volume.backing.limits(stack.history_key());
+    let limits = kept.as_ref().copied().unwrap_or_default();
+    Outcome::warn_on_error("it has no I/O limits", kept.map(drop)).with_value(limits)
+}
+
+pub fn apply(staged: &Staged) -> Outcome {
+    if staged.limits.is_empty() {
+        return Outcome::default();
+    }
+    match Cgroups::find() {
+        Ok(cgroups) => {
+            Outcome::warn_on_error(NOT_ENFORCED, cgroups.set(device(staged), staged.limits))
+        }
+        Err(why) => Outcome::warn_on_error(NOT_ENFORCED, Err(why)),
+    }
+}
+
+/// Takes a volume's limits out of the kernel, even if its device or its record has gone.
+pub fn remove(volume: Volume<'_>, staged: Option<&Staged>) {
+    if staged.is_some_and(|it| it.limits.is_empty()) {
+        return;
+    }
+    let Ok(cgroups) = Cgroups::find() else { return };
+    let removed = match staged {
+        Some(staged) if staged.node().is_some() => cgroups.set(device(staged), Limits::default()),
+        Some(staged) => remove_from_gone_device(volume, &cgroups, staged),
+        None if volume.backing.owns_devices() => {
+            volume.backing.find_attached(volume.id, None).and_then(|node| {
+                node.iter().try_for_each(|node| cgroups.set(node.number, Limits::default()))
+            })
+        }
+        None => Ok(()),
+    };
+    if let Err(error) = removed {
+        tracing::warn!(volume_id = %volume.id, "its I/O limits remain: {error}");
+    }
+}
+
+/// Lifts what an earlier user of a newly attached device has left on it, and what this volume has left
+/// on an earlier device. A disk's limits may be the operator's own, and stay.
+pub fn remove_inherited(stack: &Stack<'_>) {
+    let (volume, earlier) = (stack.volume, stack.volume.staged());
+    if earlier.as_ref().is_some_and(|it| it.node().is_some()) {
+        return;
+    }
+    earlier.iter().for_each(|earlier| remove(volume, Some(earlier)));
+    if volume.backing.owns_devices()
+        && let Ok(cgroups) = Cgroups::find()
+        && let Err(error) = cgroups.set(stack.bottom().node.number, Limits::default())
+    {
+        tracing::warn!(volume_id = %volume.id, "it has an earlier device's I/O limits: {error}");
+    }
+}
+
+/// Lifts the limits until the result is dropped. After a crash, the next agent puts them back.
+pub fn lift(staged: Option<&Staged>) -> Option<Lifted> {
+    let staged = staged.filter(|it| !it.limits.is_empty() && it.node().is_some())?;
+    if let Err(error) = Cgroups::find().ok()?.set(device(staged), Limits::default()) {
+        tracing::warn!(volume_id = %staged.id, "its I/O limits slow the copy: {error}");
+    }
+    Some(Lifted(staged.clone()))
+}
+
+pub struct Lifted(Staged);
+
+impl Drop for Lifted {
+    fn drop(&mut self) {
+        for warning in self.0.node().iter().flat_map(|_| apply(&self.0).warnings) {
+            tracing::warn!(volume_id = %self.0.id, "{warning}");
+        }
+    }
+}
+
+/// Whether the kernel has other limits for the volume than its record says, or has them for a device
+/// that has gone. Only reads.
+pub fn need_repair(staged: &Staged, cgroups: &Cgroups) -> bool {
+    !staged.limits.is_empty()
+        && (staged.node().is_none() || !cgroups.have(device(staged), staged.limits))
+}
+
+/// `is_busy` says that an operation is running, which may have lifted them on purpose.
+pub(super) fn problem(staged: &Staged, is_busy: bool) -> Option<Problem> {
+    let why = match (!staged.limits.is_empty()).then(Cgroups::find)? {
+        Err(why) => why.to_string(),
+        Ok(cgroups) if is_busy || cgroups.have(device(staged), staged.limits) => return None,
+        Ok(cgroups) => format!(
+            "io.max lacks them in {}. The agent keeps trying, and its log says why",
+            cgroups.describe()
+        ),
+    };
+    Some(Problem { reason: Reason::LimitsNotEnforced, message: format!("{NOT_ENFORCED}: {why}") })
+}
+
+/// The number may be another limited volume's by now.
+fn remove_from_gone_device(
+    volume: Volume<'_>,
+    cgroups: &Cgroups,
+    staged: &Staged,
+) -> Result<(), Failure> {
+    let has_it_now = |other: &Staged| {
+        device(other) == device(staged) && !other.limits.is_empty() && other.node().is_some()
+    };
+    match volume.shared.registry.all().iter().any(has_it_now) {
+        true => Ok(()),
+        false => cgroups.lift_if(device(staged), staged.limits),
+    }
+}
+
+/// `io.max` takes no partition. Beneath dm-crypt, the kernel's own threads make the requests.
+fn device(staged: &Staged) -> DeviceNumber {
+    if staged.luks_device.is_some() { staged.device.number } else { staged.disk }
+}
