@@ -31,7 +31,9 @@ fn program(name: &str) -> Command {
 fn populate(node: &Node) -> Volume {
     let damaged = node.local().create("damaged", 32 * MIB, Access::Block).unwrap();
     fs::remove_file(node.image(&damaged.id)).unwrap();
-    filled(node, "data", Access::EXT4)
+    let volume = filled(node, "data", Access::EXT4);
+    node.blockctl(&["limit", "data", "--read-iops", "1e6", "--read-bandwidth", "100G"]).success();
+    volume
 }
 
 struct Prometheus {

@@ -9,10 +9,10 @@ use crate::pools::discard;
 /// Matches [`PASSPHRASE`], and is not in the command line that searches for it.
 const PATTERN: &str = "correct [h]orse";
 
-/// How often `pattern` is in the writable memory of the program.
-fn count_in_memory(guest: &Guest, program: &str, pattern: &str) -> u32 {
+/// How often `pattern` is in the writable memory of the unit's program.
+fn count_in_memory(guest: &Guest, unit: &str, pattern: &str) -> u32 {
     let script = format!(
-        r#"pid=$(pgrep -x {program})
+        r#"pid=$(systemctl show --value -p MainPID {unit})
            awk '$2 == "rw-p" {{ print $1 }}' /proc/$pid/maps | while IFS=- read -r from to; do
                dd if=/proc/$pid/mem bs=4k skip=$((0x$from / 4096)) count=$(((0x$to - 0x$from) / 4096)) status=none
            done | grep -ac '{pattern}' || :"#
@@ -47,7 +47,7 @@ fn the_passphrase_is_in_no_log_record_error_or_process() {
     let places = "/run/seen /run/journal /run/volumes /run/blockagent /var/lib/blockagent";
     assert_eq!(lab.run(format!("grep -rl -D skip '{PATTERN}' {places} || [ $? = 1 ]")), "");
     assert!(!lab.metrics().0.contains("horse"));
-    for (program, known) in [("blockagent", &*volume.id), ("blockagent-csi", "agent.sock")] {
+    for (program, known) in [("blockagent", &*volume.id), ("blockagent-csi@local", "agent.sock")] {
         assert!(
             count_in_memory(&guest, program, known) > 0,
             "the search reads nothing of {program}"

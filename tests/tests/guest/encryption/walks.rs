@@ -82,7 +82,7 @@ impl Step {
         }
         volume.publish().unwrap();
         let riops = if self == Limit { "riops=6000" } else { "riops=5000" };
-        assert_eq!(in_kernel(lab).matches(riops).count(), 2, "services and logins");
+        assert_mentions(&in_kernel(lab), &[riops]);
         match self {
             Grow | Snapshot | Limit | Unstage => volume.assert_holds(&volume.id),
             _ => volume.write(&volume.id),

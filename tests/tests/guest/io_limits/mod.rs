@@ -60,6 +60,8 @@ fn create_limited<'a>(guest: &'a Guest, key: &str, value: &str, access: Access) 
 #[test]
 fn a_limit_binds_pods_together_or_else_services_and_goes_with_its_stage() {
     let guest = guest::shared();
+    // On a real node, logind does this.
+    guest.run("systemctl start user.slice");
     let volume = create_limited(&guest, "readIops", &IOPS.to_string(), Access::Block);
     fill(&guest, &volume);
     assert!(reads_are_limited(&guest, &volume));

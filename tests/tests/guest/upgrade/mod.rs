@@ -6,6 +6,7 @@ mod config;
 use blockagent_tests::guest::{self, Guest, GuestVolume, Machine};
 use blockagent_tests::*;
 
+use crate::encryption;
 use crate::support::*;
 
 const CONFIG: &str = "/etc/blockagent/config.toml";
@@ -67,6 +68,32 @@ fn assert_healthy(volume: &GuestVolume) {
     let stats = volume.stats().unwrap();
     assert_eq!(stats.usage[0].total as u64, volume.size_in_pod(), "{}", volume.id);
     assert_eq!(volume.inspect().problems, [], "{}", volume.id);
+}
+
+#[test]
+fn a_released_agent_is_never_left_to_treat_an_encrypted_volume_as_plain() {
+    let guest = guest_with_the_released_package();
+    // A new shim and blockctl meet the released agent.
+    guest.run("dpkg-deb -x /lab/blockagent.deb /root/new; cd /root/new/usr/bin; cp blockctl blockagent-csi /usr/bin");
+    let create = || encryption::create(&guest, "default", Source::Empty, 32 * MIB, Access::Block);
+    create().map(drop).refused(Code::ResourceExhausted, &["too old", "encrypted"]);
+    let limited =
+        guest.csi("local").with_parameter("readIops", "5").create("a", MIB, Access::Block);
+    limited.refused(Code::ResourceExhausted, &["too old", "limits"]);
+    assert_mentions(&guest.start("blockctl create a --encrypt").wait().stderr, &["too old"]);
+    let (_ebs, disk) = attached_ebs(&guest, Access::Block);
+    disk.variant(|it| it.encrypted("key")).stage().refused(Code::FailedPrecondition, &["too old"]);
+
+    guest.run(INSTALL_THIS_BUILD);
+    let volume = retry(create).unwrap();
+    volume.bring_up();
+    volume.write(&volume.id);
+    volume.tear_down();
+    guest.run(format!("{INSTALL_RELEASED}; systemctl restart blockagent"));
+    retry(|| volume.stage()).refused(Code::FailedPrecondition, &["format version 2"]);
+    guest.run(INSTALL_THIS_BUILD);
+    retry(|| volume.stage()).unwrap();
+    assert_comes_back(&volume);
 }
 
 #[test]

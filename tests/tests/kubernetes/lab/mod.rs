@@ -108,6 +108,19 @@ impl Cluster {
         Self { kubectl, guest, sidecars, new_node, attaching, _control_plane: control_plane }
     }
 
+    /// Returns once the drivers' shims run again.
+    pub fn reboot_node(&self) {
+        let before = Driver::BOTH.map(|driver| self.shim(driver).container());
+        node::reboot(&self.guest);
+        for (driver, before) in Driver::BOTH.into_iter().zip(before) {
+            let is_new = |pod: &serde_json::Value| {
+                let status = &pod::main_status(pod)["containerID"];
+                status.as_str().is_some_and(|id| !id.ends_with(&before))
+            };
+            self.shim_where(driver, is_new);
+        }
+    }
+
     #[track_caller]
     pub fn wait_until_gone(&self, what: &str) {
         self.kubectl

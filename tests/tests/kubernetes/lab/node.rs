@@ -39,23 +39,33 @@ pub fn boot(sidecars: Sidecars) -> Guest {
 
 /// Starts kubelet, and returns its Node once that is ready.
 pub fn join(guest: &Guest, control_plane: &ControlPlane) -> Value {
-    guest.run(format!(
-        "ip address add {SERVICE_IP} dev lo; ip address add {NODE_IP} dev lo
-         systemd-run --unit=tunnel /extra/guest-tunnel {SERVICE_IP}:443 {TUNNEL}"
-    ));
-    control_plane.serve(guest.forward(TUNNEL));
-
     let (kubeconfig, certificate) = control_plane.node_credentials();
     guest.run(format!(
         "mkdir /etc/kubernetes; cd /etc/kubernetes
-         echo '{certificate}' >apiserver.crt; echo '{kubeconfig}' >kubeconfig; echo '{}' >config
+         echo '{certificate}' >apiserver.crt; echo '{kubeconfig}' >kubeconfig; echo '{}' >config",
+        kubelet_config()
+    ));
+    start_kubelet(guest);
+    control_plane.serve(guest.forward(TUNNEL));
+    control_plane.admin().watch("node", NODE, |node| condition(node, "Ready")["status"] == "True")
+}
+
+/// The pods' mounts go, and their objects stay.
+pub fn reboot(guest: &Guest) {
+    guest.reboot();
+    guest.run("systemctl start containerd");
+    start_kubelet(guest);
+}
+
+fn start_kubelet(guest: &Guest) {
+    guest.run(format!(
+        "ip address add {SERVICE_IP} dev lo; ip address add {NODE_IP} dev lo; cd /etc/kubernetes
+         systemd-run --unit=tunnel /extra/guest-tunnel {SERVICE_IP}:443 {TUNNEL}
          systemd-run --unit=kubelet --property=Restart=always /extra/kubelet --node-ip={NODE_IP} \
              --config=$PWD/config --kubeconfig=$PWD/kubeconfig \
              --node-labels=node.kubernetes.io/instance-type=m7i.16xlarge \
-             --node-labels=topology.kubernetes.io/zone={ZONE},blockagent.io/ebs=true",
-        kubelet_config()
+             --node-labels=topology.kubernetes.io/zone={ZONE},blockagent.io/ebs=true"
     ));
-    control_plane.admin().watch("node", NODE, |node| condition(node, "Ready")["status"] == "True")
 }
 
 fn kubelet_config() -> Value {

@@ -77,7 +77,7 @@ impl<'a> Pod<'a> {
 }
 
 /// The status of a pod's first container, or null. Kubelet sorts the statuses by name.
-fn main_status(pod: &Value) -> &Value {
+pub(super) fn main_status(pod: &Value) -> &Value {
     let mut all = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
     all.find(|it| it["name"] == pod["spec"]["containers"][0]["name"]).unwrap_or(&Value::Null)
 }

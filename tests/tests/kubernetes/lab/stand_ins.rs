@@ -44,6 +44,7 @@ impl Claim<'_> {
             "xfs" => Access::XFS,
             other => panic!("the stand-in does not know the filesystem {other}"),
         };
+        let secret = parameters.get("csi.storage.k8s.io/node-stage-secret-name").cloned();
         let (key, value) = match self.driver {
             Driver::Ebs => ("topology.ebs.csi.aws.com/zone".into(), ZONE.into()),
             Driver::Local => self.create_volume(access, parameters)?,
@@ -51,6 +52,9 @@ impl Claim<'_> {
         let mut source = json!({"driver": self.driver.name(), "volumeHandle": self.id});
         if let Access::Filesystem(filesystem) = access {
             source["fsType"] = filesystem.into();
+        }
+        if let Some(name) = secret {
+            source["nodeStageSecretRef"] = json!({"name": name, "namespace": "default"});
         }
         let place =
             json!({"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]});
