@@ -62,7 +62,8 @@ fn without_per_second(text: &str) -> Option<&str> {
 
 /// Takes `1e3` too. Helm writes a large number that way.
 fn whole_number(text: &str) -> Option<u64> {
-    let number: f64 = text.parse().ok()?;
+    // In many languages, 3.000 is three thousand.
+    let number: f64 = text.parse().ok().filter(|_| !text.ends_with(".000"))?;
     (number >= 0.0 && number.fract() == 0.0).then_some(number as u64)
 }
 
@@ -84,7 +85,7 @@ mod tests {
         {
             assert_eq!(parse_iops(text), Ok(1100), "{text}");
         }
-        for text in ["", "-1", "fast", "1.5", "1,000", "10 MB/s", "NaN", "inf", "k"] {
+        for text in ["", "-1", "fast", "1.5", "1,000", "3.000", "10 MB/s", "NaN", "inf", "k"] {
             assert_eq!(parse_iops(text), Err(Error::NotIops), "{text}");
         }
         for text in ["0", "1"] {

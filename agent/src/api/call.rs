@@ -119,10 +119,15 @@ impl Api {
 }
 
 fn is_refusal_of_contents(error: &Error) -> bool {
-    use encryption::Error::{DamagedHeader, HasPlainData, NotAskedFor};
+    use encryption::Error::{DamagedHeader, HasPlainData, HeaderMayBeLost, NotAskedFor};
     matches!(
         error,
         Error::Filesystem(filesystem::Error::Refused { .. })
-            | Error::Encryption(HasPlainData { .. } | NotAskedFor(_) | DamagedHeader { .. })
+            | Error::Encryption(
+                HasPlainData { .. }
+                    | NotAskedFor(_)
+                    | DamagedHeader { .. }
+                    | HeaderMayBeLost { .. }
+            )
     )
 }

@@ -110,6 +110,8 @@ fn encryption_code(error: &encryption::Error) -> Code {
         | HasPlainData { .. }
         | CreatedPlain
         | NotAskedFor(_)
+        | OnlyPassphrase
+        | HeaderMayBeLost { .. }
         | DamagedHeader { .. } => Code::FailedPrecondition,
         TooSmall { .. } => Code::OutOfRange,
         Busy => Code::Unavailable,

@@ -40,9 +40,12 @@ impl LuksDevice<'_> {
         self.read(header::find)
     }
 
-    /// Whether it starts with a header that an agent wrote. Reads one block of any other device.
-    pub fn has_our_header(&self) -> Result<bool, Failure> {
-        Ok(matches!(self.read(header::read)?, Found::Header(header) if header.is_ours()))
+    /// The header that it starts with. Reads one block of a device that has none.
+    pub fn first_header(&self) -> Result<Option<Header>, Failure> {
+        Ok(match self.read(header::read)? {
+            Found::Header(header) => Some(header),
+            _ => None,
+        })
     }
 
     pub fn header(&self) -> Result<Header, Error> {

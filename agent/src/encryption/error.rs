@@ -38,10 +38,21 @@ pub enum Error {
     )]
     CreatedPlain,
     #[error(
-        "{0} is encrypted, but encryption was not asked for, and raw writes would destroy it. Give \
-         its passphrase and the volume attribute {ENCRYPTED_OPTION}, {OR_WIPE}"
+        "{0} is encrypted, but encryption was not asked for, so a pod would get its ciphertext. \
+         Give its passphrase and the volume attribute {ENCRYPTED_OPTION}, {OR_WIPE}"
     )]
     NotAskedFor(PathBuf),
+    #[error(
+        "a passphrase was given for a new raw block volume, but encryption was not asked for, which \
+         here no mount option can do. Give the volume attribute {ENCRYPTED_OPTION}, or no passphrase"
+    )]
+    OnlyPassphrase,
+    #[error(
+        "{device} has no LUKS header, but there are random bytes at byte {offset}, which may be \
+         encrypted data. Check the disk, or restore its header with cryptsetup luksHeaderRestore, \
+         {OR_WIPE}"
+    )]
+    HeaderMayBeLost { device: PathBuf, offset: u64 },
     #[error(
         "the LUKS header of {device} is damaged: {how}. {BEFORE_A_REPAIR}. Then run cryptsetup \
          repair or luksHeaderRestore on it, {OR_WIPE}"

@@ -113,8 +113,12 @@ pub trait Driver: Sync {
     /// Whether no more than an unusable tail of the device is left over.
     fn fills_device(&self, mounted: &MountedFilesystem<'_>) -> Result<bool, Failure>;
 
-    /// Roughly how many bytes [`Self::grow_online`] would write.
-    fn bytes_written_by_growth(&self, mounted: &MountedFilesystem<'_>) -> Result<u64, Failure>;
+    /// Roughly how many bytes [`Self::grow_online`] would write. Zeros take space if they are encrypted.
+    fn bytes_written_by_growth(
+        &self,
+        mounted: &MountedFilesystem<'_>,
+        zeros_take_space: bool,
+    ) -> Result<u64, Failure>;
 
     /// Grows it as far as it can go, and fails if that is short of the device's end.
     /// [`Error::NotOnline`] makes a stage try to grow it offline.

@@ -84,6 +84,10 @@ impl Evidence {
         self.marker.is_some()
     }
 
+    pub fn starts_with_noise(&self) -> bool {
+        matches!(&self.contents, Contents::Other { scan, .. } if scan.first_noise == Some(0))
+    }
+
     /// What the device holds, a phrase for each finding.
     pub fn describe(&self) -> Vec<String> {
         let mut found: Vec<_> = self.signatures.iter().map(Signature::to_string).collect();

@@ -201,9 +201,15 @@ impl Driver for Ext {
         Ok(superblock.blocks_to_fill(size).is_none() && superblock.limit(size).is_none())
     }
 
-    fn bytes_written_by_growth(&self, mounted: &MountedFilesystem<'_>) -> Result<u64, Failure> {
+    fn bytes_written_by_growth(
+        &self,
+        mounted: &MountedFilesystem<'_>,
+        zeros_take_space: bool,
+    ) -> Result<u64, Failure> {
         let (size, superblock) = (mounted.device_size, resize::live_superblock(mounted)?);
-        Ok(superblock.blocks_to_fill(size).map_or(0, |it| superblock.bytes_written_to_reach(it)))
+        Ok(superblock
+            .blocks_to_fill(size)
+            .map_or(0, |it| superblock.bytes_written_to_reach(it, zeros_take_space)))
     }
 
     fn grow_online(&self, mounted: &MountedFilesystem<'_>) -> Result<(), Error> {

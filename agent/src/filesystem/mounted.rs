@@ -28,8 +28,8 @@ impl<'a> MountedFilesystem<'a> {
         self.filesystem.0.fills_device(self)
     }
 
-    pub fn bytes_written_by_growth(&self) -> Result<u64, Failure> {
-        self.filesystem.0.bytes_written_by_growth(self)
+    pub fn bytes_written_by_growth(&self, zeros_take_space: bool) -> Result<u64, Failure> {
+        self.filesystem.0.bytes_written_by_growth(self, zeros_take_space)
     }
 
     pub fn grow_online(&self) -> Result<(), Error> {

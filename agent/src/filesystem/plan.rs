@@ -84,6 +84,10 @@ pub fn plan(evidence: &Evidence, request: &Request) -> Result<Plan, NoPlan> {
 
     let policy = Policy { wanted, history, ban: format_ban(request), noise_is_blank };
     let (filesystem, format, repairs) = match verdict(evidence, policy) {
+        // With some ciphers, even unwritten blocks decrypt to a pattern.
+        Verdict::Refuse(Refusal::Data(_)) if request.has_old_header => {
+            return Err(NoPlan::Refused(Refusal::Banned(FormatBan::OldHeader)));
+        }
         Verdict::Refuse(refusal) => return Err(NoPlan::Refused(refusal)),
         Verdict::Format(proof) => (
             wanted.or(request.created_for).unwrap_or_default(),

@@ -153,7 +153,11 @@ impl Driver for Xfs {
         Ok(possible_growth(mounted)?.is_none())
     }
 
-    fn bytes_written_by_growth(&self, mounted: &MountedFilesystem<'_>) -> Result<u64, Failure> {
+    fn bytes_written_by_growth(
+        &self,
+        mounted: &MountedFilesystem<'_>,
+        _: bool,
+    ) -> Result<u64, Failure> {
         Ok(possible_growth(mounted)?.map_or(0, |(geometry, blocks)| {
             let groups = (blocks - geometry.data_blocks).div_ceil(geometry.group_blocks.into());
             groups * GROUP_HEADER_BYTES

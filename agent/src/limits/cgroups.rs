@@ -62,35 +62,52 @@ impl Cgroups {
         Vec::from_iter(self.bound.iter().map(|it| it.display().to_string())).join(", ")
     }
 
-    /// Whether the kernel has just these limits for the device.
+    /// Whether the kernel has these limits for the device, in just the cgroups that they bind.
     pub fn have(&self, device: DeviceNumber, limits: Limits) -> bool {
-        self.wanted(limits).all(|(cgroup, limits)| has(cgroup, device, limits).unwrap_or(false))
+        let has_them = |cgroup: &PathBuf| has(cgroup, device, limits).unwrap_or(false);
+        self.bound.iter().all(has_them) && !self.spared.iter().any(has_them)
     }
 
     /// Gives a whole device these limits. Writes only where it has others.
     pub fn set(&self, device: DeviceNumber, limits: Limits) -> Result<(), Failure> {
-        let mut first_failure = None;
-        for (cgroup, limits) in self.wanted(limits) {
-            // One that fails must not leave the others unbound.
-            first_failure = first_failure.or(set(cgroup, device, limits).err());
-        }
-        first_failure.map_or(Ok(()), Err)
+        // The services were bound until the pods' cgroup appeared.
+        set_each(&self.bound, device, limits).and(lift_where_equal(&self.spared, device, limits))
     }
 
-    /// Lifts the device's limits wherever they are these, and so are not someone else's.
+    /// Undoes [`Self::set`].
+    pub fn lift(&self, device: DeviceNumber, limits: Limits) -> Result<(), Failure> {
+        let lifted = set_each(&self.bound, device, Limits::default());
+        lifted.and(lift_where_equal(&self.spared, device, limits))
+    }
+
+    /// Lifts the device's limits only where they are these, and so are not someone else's.
     pub fn lift_if(&self, device: DeviceNumber, limits: Limits) -> Result<(), Failure> {
-        for cgroup in self.bound.iter().chain(&self.spared) {
-            if has(cgroup, device, limits)? {
-                set(cgroup, device, Limits::default())?;
-            }
-        }
-        Ok(())
+        lift_where_equal(self.bound.iter().chain(&self.spared), device, limits)
     }
 
-    fn wanted(&self, limits: Limits) -> impl Iterator<Item = (&PathBuf, Limits)> {
-        let spared = self.spared.iter().map(|cgroup| (cgroup, Limits::default()));
-        self.bound.iter().map(move |cgroup| (cgroup, limits)).chain(spared)
+    /// Lifts whatever limits the device has.
+    pub fn clear(&self, device: DeviceNumber) -> Result<(), Failure> {
+        set_each(self.bound.iter().chain(&self.spared), device, Limits::default())
     }
+}
+
+/// One that fails does not stop the others.
+fn set_each<'a>(
+    cgroups: impl IntoIterator<Item = &'a PathBuf>,
+    device: DeviceNumber,
+    limits: Limits,
+) -> Result<(), Failure> {
+    let results = Vec::from_iter(cgroups.into_iter().map(|cgroup| set(cgroup, device, limits)));
+    results.into_iter().collect()
+}
+
+fn lift_where_equal<'a>(
+    cgroups: impl IntoIterator<Item = &'a PathBuf>,
+    device: DeviceNumber,
+    limits: Limits,
+) -> Result<(), Failure> {
+    let equal = cgroups.into_iter().filter(|it| has(it, device, limits).unwrap_or(false));
+    set_each(equal, device, Limits::default())
 }
 
 /// Where kubelet's two cgroup drivers put the pods: at the top, or in a `cgroupRoot` at the top.

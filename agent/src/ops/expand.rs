@@ -9,7 +9,9 @@ use crate::backing::{HistoryKey, NewSize, SizeComparison, SizeRange};
 use crate::device::DeviceNode;
 use crate::filesystem::{self, Filesystem, MountedFilesystem};
 use crate::mount::{OpenMount, PathState};
-use crate::volume::{Error, Outcome, Problem, Stack, Staged, Volume, growth, health, mounts};
+use crate::volume::{
+    Error, Outcome, Problem, Stack, Staged, Volume, growth, health, limits, mounts,
+};
 
 #[derive(Clone, Debug, Default)]
 struct Situation {
@@ -64,7 +66,7 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
             let mounted = MountedFilesystem::new(*filesystem, mount, stack.top());
             let device_size = mounted.device_size + (size.wanted - size.current);
             let grown = MountedFilesystem { device_size, ..mounted };
-            growth::check_room_for_metadata(volume, &grown)
+            growth::check_room_for_metadata(stack, &grown)
         }
         _ => Ok(()),
     };
@@ -98,6 +100,7 @@ pub fn expand(volume: Volume<'_>, want: &Expand) -> Result<Outcome<u64>, Error> 
             if want.offline_only && want.device_only {
                 set_growth_deferred(volume, staged.as_mut(), true)?;
             }
+            let _lifted = limits::lift(staged.as_ref());
             // The storage keeps its new size even if the rest fails. The next stage finishes it.
             backing.grow(id, new_size)?;
             stack.iter().try_for_each(|stack| grow_layers(stack, mount.as_ref(), want.size))?;

@@ -10,7 +10,7 @@ use super::queue::Job;
 use super::{Runner, trim};
 use crate::backing::{self, NamedPool};
 use crate::id::VolumeId;
-use crate::volume::{Error, Volume, Volumes, health};
+use crate::volume::{Error, Volume, Volumes, health, limits};
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(5);
 /// The first scheduled trim comes early, or an agent that restarts often would never make one.
@@ -49,7 +49,12 @@ pub async fn maintain(runner: Arc<Runner>) {
             volumes.backings.for_each_pool(measure).await.into_iter().flatten().collect();
 
         if spaces.iter().any(|(_, space)| space.is_full()) || Instant::now() >= next_sync {
-            for id in mounted.iter().filter(|id| volumes.registry.tracer.stats(id).is_none()) {
+            // A sync this often would hold a limited volume's lock for long, or defeat its limits.
+            let needs_sync = |id: &&VolumeId| {
+                volumes.registry.tracer.stats(id).is_none()
+                    && volumes.get(id).staged().is_some_and(|it| it.limits.is_empty())
+            };
+            for id in mounted.iter().filter(needs_sync) {
                 sync(&runner, id).await;
             }
             next_sync = Instant::now() + SYNC_INTERVAL;
@@ -80,6 +85,7 @@ async fn sync(runner: &Arc<Runner>, id: &VolumeId) {
         if let Some(Ok((Some(mount), _))) =
             volume.staged().map(|it| health::open_staging_mount(volume, &it))
         {
+            let _lifted = limits::lift(volume.staged().as_ref());
             health::sync_filesystem(volume, &mount);
         }
     };

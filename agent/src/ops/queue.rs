@@ -34,7 +34,8 @@ pub enum Error {
     Lost(&'static str),
 }
 
-#[derive(Clone, Debug)]
+/// It has no `Debug`, since its request may hold a passphrase.
+#[derive(Clone)]
 pub struct Job {
     pub operation: &'static str,
     pub id: VolumeId,

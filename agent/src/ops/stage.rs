@@ -124,6 +124,7 @@ fn attach_and_mount(
         return Err(Error::ReadOnlyDevice(storage.clone()));
     }
     limits::remove_inherited(&stack);
+    let lifted = limits::lift(previous.as_ref());
     let request = open_request(want, previous.as_ref(), mount_only);
     let (outcome, stack) = outcome.then(encrypted::open(stack, properties, request)?).take_value();
     let node = &stack.top().node;
@@ -154,6 +155,7 @@ fn attach_and_mount(
             volume.backing.erase_format_marker(stack.top())?;
         }
         staged.filesystem = None;
+        drop(lifted);
         return Ok(outcome.then(save_and_limit(volume, &staged)?).with_value(staged));
     };
     let is_mounted_elsewhere = device_use == DeviceUse::HeldExclusively;
@@ -162,6 +164,7 @@ fn attach_and_mount(
     let (outcome, (filesystem, detached)) = outcome.then(mounted).take_value();
     staged.filesystem = Some(filesystem);
     staged.growth_deferred &= mount_only;
+    drop(lifted);
     let outcome = outcome.then(save_and_limit(volume, &staged)?);
     detached.attach(at)?;
     crash::point("stage.mounted");

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::backing::Error::NotTrimmable;
 use crate::mount::OpenMount;
 use crate::sys::{self, IoContext};
-use crate::volume::{Error, Outcome, Problem, SpaceUse, Stack, Staged, Volume, health};
+use crate::volume::{Error, Outcome, Problem, SpaceUse, Stack, Staged, Volume, health, limits};
 
 /// A longer trim runs in several parts, so that the volume's other operations need not wait for it.
 const MAX_PART_TIME: Duration = Duration::from_secs(2);
@@ -35,6 +35,7 @@ pub fn trim(volume: Volume<'_>, from: u64, min_gain: u64) -> Result<Outcome<Trim
     }
     backing.check_no_other_writer(id)?;
 
+    let _lifted = limits::lift(Some(&staged));
     let (start, mut at) = (Instant::now(), from);
     if from == 0 {
         // A deleted file's blocks are free only once the journal has the deletion.

@@ -56,9 +56,9 @@ fn unmount_and_release(volume: Volume<'_>, path: Option<&Path>) -> Result<Outcom
         }
         crash::point("unstage.noted");
     }
+    trim::before_unstage(volume);
     // The unmount waits for the writes that are still in memory.
     limits::remove(volume, staged.as_ref());
-    trim::before_unstage(volume);
     let unmounted = unmount::staging_path(volume, staged.as_ref(), at.as_ref())?;
     clear_other_mounts(volume, staged.as_ref(), at.as_ref())?;
     let released = Stack::close(volume, staged.as_ref())?;

@@ -26,15 +26,18 @@ pub fn copy_consistently(
 
     // An encrypted volume is copied as it is stored, but is mounted and written through this.
     let device = crypt::find(volume.id)?.map_or(Ok(device), |node| BlockDevice::open(&node))?;
-    // Under a low limit, the freeze would last until the throttled writes were out.
-    let _lifted = limits::lift(recorded.as_ref());
     let staged = recorded.map_or_else(|| mounts::discover(volume), |it| Ok(Some(it)))?;
+    // Under a low limit, the freeze would last until the throttled writes were out.
+    let lifted = limits::lift(staged.as_ref());
     if let Some(mount) = mount_to_freeze(volume, staged.as_ref(), &device)? {
-        // Writers go on during this, which leaves less for the freeze to flush.
-        health::sync_filesystem(volume, &mount);
         let freezer = &volume.shared.freezer;
         let limit = volume.named_pool.map(|pool| pool.freeze_limit).unwrap_or_default();
-        let attempt = freezer.check_copy_can_succeed(copy_id, draft, source, limit)?;
+        let check = || freezer.check_copy_can_succeed(copy_id, draft, source, limit);
+        // A copy that is refused at every retry must not flush past the limits each time.
+        let checked = lifted.as_ref().map(|_| check()).transpose()?;
+        // Writers go on during this, which leaves less for the freeze to flush.
+        health::sync_filesystem(volume, &mount);
+        let attempt = checked.map_or_else(check, Ok)?;
         if freezer.run_frozen(volume.id, &device, &mount, &attempt, copy)? {
             return Ok(());
         }

@@ -79,16 +79,27 @@ pub(super) fn gather_evidence(
     Ok(Evidence::of_masked(inside, &inside.file, unwritten, history)?)
 }
 
-/// For a filesystem the verdict refuses any LUKS header. On raw block one may be the pod's own, so
-/// only one that an agent wrote is refused.
+/// For a filesystem the verdict refuses any LUKS header. On raw block one may be the pod's own, so it
+/// is refused only if an agent wrote it, or if a passphrase came with the request.
 fn check_plain_use(
     stack: &Stack<'_>,
     properties: Properties,
     want: OpenRequest<'_>,
 ) -> Result<Outcome, Error> {
-    let is_raw_disk = want.filesystem.is_none() && properties.encryption == Encryption::OnRequest;
-    if is_raw_disk && !want.mode.read_only && stack.luks().has_our_header()? {
-        return Err(encryption::Error::NotAskedFor(stack.storage().stable_path.clone()).into());
+    if want.filesystem.is_none() && properties.encryption == Encryption::OnRequest {
+        let has_passphrase = want.passphrase.is_some();
+        match stack.luks().first_header()? {
+            Some(header) if header.is_ours() || has_passphrase => {
+                return Err(
+                    encryption::Error::NotAskedFor(stack.storage().stable_path.clone()).into()
+                );
+            }
+            // Kubernetes drops a class's mount options for raw block, and passes its secret on.
+            None if has_passphrase && prove_empty(stack, properties, want, None).is_ok() => {
+                return Err(encryption::Error::OnlyPassphrase.into());
+            }
+            _ => {}
+        }
     }
     let unused = want.passphrase.map_or(Ok(()), |_| Err("only a passphrase was given"));
     Ok(Outcome::warn_on_error("it is not encrypted, as that was not asked for", unused))
@@ -129,6 +140,7 @@ fn prove_empty(
     let (Volume { id, backing, shared, .. }, storage) = (stack.volume, stack.storage());
     // A format intent in the history would be about the inside.
     let history = History { formatting: None, ..backing.history(stack.history_key())? };
+    let is_retry = marker.is_some();
     let evidence = match marker {
         Some(it) => Evidence::of_masked(storage, &backing.open_data(id, storage)?, it, history)?,
         None => backing.gather_evidence(id, storage, history)?,
@@ -140,10 +152,16 @@ fn prove_empty(
         ..plan::Request::default()
     });
     let ban = ban.or(want.multi_node.then_some(FormatBan::MultiNode));
-    let policy = Policy { wanted: None, history, ban, noise_is_blank: properties.noise_is_blank };
+    // Noise after a start of zeros is what an encrypted volume shows if its header cannot be read.
+    let noise_is_blank = properties.noise_is_blank
+        && (is_retry || evidence.has_marker() || evidence.starts_with_noise());
+    let policy = Policy { wanted: None, history, ban, noise_is_blank };
     let device = storage.stable_path.clone();
     match verdict(&evidence, policy) {
         Verdict::Format(proof) => Ok(proof),
+        Verdict::Refuse(Refusal::Noise(offset @ 1..)) => {
+            Err(encryption::Error::HeaderMayBeLost { device, offset }.into())
+        }
         Verdict::Refuse(refusal @ (Refusal::Used | Refusal::Banned(_))) => {
             Err(filesystem::Error::Refused { device, refusal: Box::new(refusal) }.into())
         }

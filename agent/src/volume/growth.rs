@@ -22,7 +22,7 @@ pub fn grow_online(
     if backing.history(stack.history_key())?.growth_failed_at_size == Some(size) {
         return Err(Error::GrowthFailedBefore(size));
     }
-    check_room_for_metadata(stack.volume, &mounted)?;
+    check_room_for_metadata(stack, &mounted)?;
     let grown = mounted.grow_online();
     if matches!(grown, Err(filesystem::Error::DidNotGrow(..))) {
         record_failure(stack, size)?;
@@ -32,11 +32,11 @@ pub fn grow_online(
 
 /// The new metadata takes space in a sparse volume, and a write that fails midway does harm.
 pub fn check_room_for_metadata(
-    volume: Volume<'_>,
+    stack: &Stack<'_>,
     mounted: &MountedFilesystem<'_>,
 ) -> Result<(), Error> {
-    if let Some(available) = volume.backing.free_bytes(volume.id)? {
-        let needed = mounted.bytes_written_by_growth()?;
+    if let Some(available) = stack.volume.backing.free_bytes(stack.volume.id)? {
+        let needed = mounted.bytes_written_by_growth(stack.is_encrypted())?;
         if needed > available {
             return Err(backing::Error::NoRoom { needed, available }.into());
         }

@@ -55,7 +55,7 @@ impl Report {
 
     pub fn limits(&self) -> Limits {
         let recorded = self.entry.as_ref().map(|it| it.record.limits);
-        self.staged.as_ref().map(|it| it.limits).or(recorded).unwrap_or_default()
+        recorded.or(self.staged.as_ref().map(|it| it.limits)).unwrap_or_default()
     }
 
     fn read_stats(&mut self, staged: &Staged) {

@@ -4,7 +4,7 @@
 //! The kernel keeps a limit by device number, and a loop device's outlasts its detach.
 
 use super::{Outcome, Problem, Reason, Stack, Staged, Volume};
-use crate::device::DeviceNumber;
+use crate::device::{BlockDevice, DeviceNumber};
 use crate::limits::{Cgroups, Limits};
 use crate::sys::Failure;
 
@@ -36,13 +36,12 @@ pub fn remove(volume: Volume<'_>, staged: Option<&Staged>) {
     }
     let Ok(cgroups) = Cgroups::find() else { return };
     let removed = match staged {
-        Some(staged) if staged.node().is_some() => cgroups.set(device(staged), Limits::default()),
+        Some(staged) if staged.node().is_some() => cgroups.lift(device(staged), staged.limits),
         Some(staged) => remove_from_gone_device(volume, &cgroups, staged),
-        None if volume.backing.owns_devices() => {
-            volume.backing.find_attached(volume.id, None).and_then(|node| {
-                node.iter().try_for_each(|node| cgroups.set(node.number, Limits::default()))
-            })
-        }
+        None if volume.backing.owns_devices() => volume
+            .backing
+            .find_attached(volume.id, None)
+            .and_then(|node| node.iter().try_for_each(|node| cgroups.clear(node.number))),
         None => Ok(()),
     };
     if let Err(error) = removed {
@@ -58,19 +57,24 @@ pub fn remove_inherited(stack: &Stack<'_>) {
         return;
     }
     earlier.iter().for_each(|earlier| remove(volume, Some(earlier)));
-    if volume.backing.owns_devices()
-        && let Ok(cgroups) = Cgroups::find()
-        && let Err(error) = cgroups.set(stack.bottom().node.number, Limits::default())
-    {
+    if volume.backing.owns_devices() {
+        clear_new_device(volume, stack.bottom());
+    }
+}
+
+/// For a device that the agent has just attached.
+pub(super) fn clear_new_device(volume: Volume<'_>, device: &BlockDevice) {
+    if let Ok(Err(error)) = Cgroups::find().map(|it| it.clear(device.node.number)) {
         tracing::warn!(volume_id = %volume.id, "it has an earlier device's I/O limits: {error}");
     }
 }
 
-/// Lifts the limits until the result is dropped. After a crash, the next agent puts them back.
+/// Lifts the limits until the result is dropped, for work that waits for the volume's I/O while it
+/// holds the volume's lock. After a crash, the next agent puts them back.
 pub fn lift(staged: Option<&Staged>) -> Option<Lifted> {
     let staged = staged.filter(|it| !it.limits.is_empty() && it.node().is_some())?;
-    if let Err(error) = Cgroups::find().ok()?.set(device(staged), Limits::default()) {
-        tracing::warn!(volume_id = %staged.id, "its I/O limits slow the copy: {error}");
+    if let Err(error) = Cgroups::find().ok()?.lift(device(staged), staged.limits) {
+        tracing::warn!(volume_id = %staged.id, "its I/O limits slow the agent's own work: {error}");
     }
     Some(Lifted(staged.clone()))
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::views::Views;
 use super::{Error, Publication, Staged, Volume};
-use crate::backing;
+use crate::backing::{self, HistoryKey};
 use crate::device::crypt;
 use crate::filesystem::Filesystem;
 use crate::mount::{ConfinedPath, Mounted, PathError, PathState, table};
@@ -28,12 +28,11 @@ pub fn find_or_adopt(
 
 /// Gives a volume that has no record one, if it is mounted.
 pub fn adopt(volume: Volume<'_>) -> Result<Option<Staged>, Error> {
-    let mut found = discover(volume)?;
-    if let Some(staged) = &mut found {
+    let found = discover(volume)?;
+    if let Some(staged) = &found {
         let device = staged.device_path();
         tracing::info!(volume_id = %volume.id, "adopting the mounts of {}", device.display());
         set_used_flag(volume, staged)?;
-        staged.limits = volume.backing.limits(staged.history_key())?;
         volume.shared.registry.save(staged)?;
     }
     Ok(found)
@@ -77,7 +76,10 @@ pub fn discover(volume: Volume<'_>) -> Result<Option<Staged>, Failure> {
 
         let staged = found.get_or_insert_with(|| {
             let history_file = backing.history_file(id, luks_device(node).as_ref().unwrap_or(node));
-            Staged { filesystem, history_file, ..Staged::new(volume, node) }
+            let key = HistoryKey { id, file: history_file.as_deref() };
+            // Teardown must work with a record that cannot be read.
+            let limits = backing.limits(key).unwrap_or_default();
+            Staged { filesystem, history_file, limits, ..Staged::new(volume, node) }
         });
         // The oldest mount is the staging one, unless it is named as kubelet names its targets.
         if filesystem.is_some() && staged.path.is_none() && !path.ends_with("mount") {

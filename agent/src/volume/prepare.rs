@@ -165,7 +165,9 @@ impl PlanRunner<'_> {
     /// Has the kernel accept the mount options, without touching the device.
     fn mount_context(&self) -> Result<MountContext, Error> {
         let (filesystem, options) = (self.unmounted.filesystem, &self.want.options);
-        let ours = filesystem.own_mount_options(self.properties.is_preallocated);
+        // An encrypted volume's tables must be zeroed, and its zeros punch no holes.
+        let is_preallocated = self.properties.is_preallocated && !self.stack.is_encrypted();
+        let ours = filesystem.own_mount_options(is_preallocated);
         Ok(MountContext::new(filesystem.name(), ours, options, self.mode.read_only)?)
     }
 

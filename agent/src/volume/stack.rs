@@ -163,7 +163,9 @@ impl<'a> Stack<'a> {
 
     /// Adds the read-only view for one target.
     pub fn attach_view(&self, target: &Path) -> Result<BlockDevice, Error> {
-        Ok(Views::of(self.volume).attach(self.top(), target)?)
+        let view = Views::of(self.volume).attach(self.top(), target)?;
+        limits::clear_new_device(self.volume, &view);
+        Ok(view)
     }
 
     /// Removes a target's read-only view. Returns whether it had one.

@@ -123,10 +123,16 @@ fn a_header_is_written_only_where_a_filesystem_could_be() {
 }
 
 #[test]
-fn a_passphrase_alone_encrypts_nothing_and_the_log_says_so() {
+fn a_passphrase_alone_gets_a_warning_or_on_a_new_raw_disk_a_refusal() {
     let node = Node::start();
     let _disk = node.disk("data", 32 * MIB);
-    node.disks().volume("data", Access::EXT4).with_passphrase("key").stage().unwrap();
+    let [raw, filesystem] = [Access::Block, Access::EXT4]
+        .map(|it| node.disks().volume("data", it).with_passphrase("key"));
+    raw.stage().refused(Code::FailedPrecondition, &["volume attribute x-blockagent.encrypted"]);
+    for volume in [filesystem, raw] {
+        volume.stage().unwrap();
+        volume.unstage().unwrap();
+    }
     assert_mentions(&node.agent_log(), &["it is not encrypted, as that was not asked for"]);
 }
 

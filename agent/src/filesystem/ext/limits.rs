@@ -45,10 +45,14 @@ impl ExtSuperblock {
         needed.saturating_sub(self.free_blocks).saturating_mul(self.block_size)
     }
 
-    /// Roughly what a growth to `blocks` writes.
-    pub fn bytes_written_to_reach(&self, blocks: u64) -> u64 {
+    /// Roughly what a growth to `blocks` writes. The kernel zeroes even lazy inode tables, soon after.
+    pub fn bytes_written_to_reach(&self, blocks: u64, zeros_take_space: bool) -> u64 {
         let groups = self.groups(blocks);
-        let each = if self.lazy_inode_tables { 2 } else { 2 + self.inode_table_blocks };
+        let each = if self.lazy_inode_tables && !zeros_take_space {
+            2
+        } else {
+            2 + self.inode_table_blocks
+        };
         let descriptors = self.descriptor_blocks(blocks).saturating_mul(self.backup_count(groups));
         let added = groups.saturating_sub(self.groups(self.blocks)).saturating_mul(each);
         added.saturating_add(descriptors).saturating_mul(self.block_size)

@@ -29,7 +29,8 @@ proptest! {
             prop_assert!(blocks > superblock.blocks && blocks * superblock.block_size <= size);
             let step = superblock.next_offline_size(size).unwrap();
             prop_assert!(step > superblock.blocks && step <= blocks);
-            prop_assert!(superblock.bytes_written_to_reach(blocks) >= superblock.bytes_written_to_reach(step));
+            prop_assert!(superblock.bytes_written_to_reach(blocks, false) >= superblock.bytes_written_to_reach(step, false));
+            prop_assert!(superblock.bytes_written_to_reach(blocks, true) >= superblock.bytes_written_to_reach(blocks, false));
             superblock.bytes_lacking_to_reach(step);
         }
         prop_assert!(superblock.limit(size).is_none_or(|limit| limit.bytes < size));

@@ -97,6 +97,29 @@ fn trim_latency_and_stock_cryptsetup_work_on_an_image_even_with_udevd_stopped() 
 }
 
 #[test]
+fn ext4_zeroes_its_inode_tables_inside_a_preallocated_image_and_growth_counts_them() {
+    let guest = guest::shared();
+    let volume = create(&guest, "default", Source::Preallocated, 32 * MIB, Access::EXT4).unwrap();
+    volume.bring_up();
+    let options = guest.run(format!(
+        "cat /proc/fs/ext4/$(basename {})/options",
+        volume.inspect().staging.unwrap().device
+    ));
+    assert_mentions(&options, &["\ninit_itable"]);
+    assert!(volume.inspect().pool.unwrap().allocated_bytes >= 32 * MIB + HEADER);
+    discard(&volume);
+
+    // A small ext4 has an inode for every block, so its tables are a sixteenth of its size.
+    let lab = PoolLab::new(&guest);
+    lab.configure(&format!("[pools.{POOL}]\ndir = '/srv/sparse'\novercommit = 100"));
+    let sparse = create(&guest, POOL, Source::Empty, 128 * MIB, Access::EXT4).unwrap();
+    sparse.bring_up();
+    sparse.expand(512 * GIB).refused(Code::FailedPrecondition, &["the pool has room for"]);
+    assert_eq!(sparse.inspect().size_bytes, 128 * MIB);
+    discard(&sparse);
+}
+
+#[test]
 fn an_ebs_volume_full_of_noise_is_encrypted_grows_and_is_torn_down_once_it_has_gone() {
     let guest = guest::shared();
     let ebs = guest.ebs(48 * MIB);
@@ -117,6 +140,15 @@ fn an_ebs_volume_full_of_noise_is_encrypted_grows_and_is_torn_down_once_it_has_g
     volume.tear_down();
     assert_all_closed(&guest);
     assert_comes_back(&volume);
+
+    // On another node, with no header in sight, all of it would pass for a new volume's noise.
+    let (file, id) = (ebs.file(), &ebs.id);
+    guest.run(format!(
+        "blockctl forget {id} --yes; dd if=/dev/zero of={file} bs=32k count=1 conv=notrunc,fsync"
+    ));
+    let before = guest.run(format!("head -c 20M {file} | cksum"));
+    volume.stage().refused(Code::FailedPrecondition, &["no LUKS header", "may be encrypted data"]);
+    assert_eq!(guest.run(format!("head -c 20M {file} | cksum")), before);
     guest.detach(&ebs);
 }
 

@@ -34,6 +34,8 @@ fn a_volume_that_another_driver_encrypted_opens_and_grows(options: &str) {
 
     // A pod may keep a LUKS volume of its own on raw block.
     let raw = lab.volume("disk", &disk.id, Access::Block);
+    let with_secret = raw.variant(|it| it.with_passphrase(PASSPHRASE));
+    with_secret.stage().refused(Code::FailedPrecondition, &["would get its ciphertext"]);
     raw.bring_up();
     raw.assert_holds("LUKS");
     raw.tear_down();

@@ -30,7 +30,9 @@ fn a_wrong_passphrase_or_a_request_without_encryption_is_refused_and_writes_noth
     assert_refused_unwritten(&disk, &with_newline, &["does not open", "ends in a newline"]);
     for access in [Access::EXT4, Access::Block] {
         let plain = lab.volume("disk", &disk.id, access);
-        assert_refused_unwritten(&disk, &plain, &["is encrypted", "x-blockagent.encrypted"]);
+        for plain in [plain.variant(|it| it.with_mode(Mode::SingleNodeReaderOnly)), plain] {
+            assert_refused_unwritten(&disk, &plain, &["is encrypted", "x-blockagent.encrypted"]);
+        }
     }
     assert_all_closed(&guest);
 

@@ -22,7 +22,7 @@ fn blockctl_sets_and_lifts_limits_live_on_every_kind_of_volume_and_the_next_stag
         let writes =
             format!("dd if=/dev/zero of={} bs=64k count=8 conv=notrunc,fsync", path.display());
         fill(&guest, volume);
-        lab.run(format!("blockctl limit {id} --read-iops {IOPS} --write-bandwidth 192K/s"));
+        lab.run(format!("blockctl limit {id} --read-iops {IOPS} --write-bandwidth 128K/s"));
         volume.tear_down();
         assert_eq!(in_kernel(&guest), "");
         volume.bring_up();
@@ -30,7 +30,7 @@ fn blockctl_sets_and_lifts_limits_live_on_every_kind_of_volume_and_the_next_stag
 
         lab.run(format!("blockctl limit {id} --read-iops none"));
         assert!(!reads_are_limited(&guest, volume), "{id}");
-        assert_mentions(&in_kernel(&guest), &["rbps=max wbps=196608 riops=max wiops=max"]);
+        assert_mentions(&in_kernel(&guest), &["rbps=max wbps=131072 riops=max wiops=max"]);
         lab.run(format!("blockctl limit {id} --clear"));
         assert!(in_kernel(&guest).is_empty() && !is_slow(&guest, &writes), "{id}");
         volume.tear_down();
@@ -63,6 +63,40 @@ fn a_limit_outlasts_restarts_of_the_agent_and_systemd_and_is_put_back_if_it_is_l
     discard(&volume);
 }
 
+cases!(the_pods_slice_is_bound_and_an_operators_limit_on_services_stays:
+    at_the_top = "kubepods.slice", in_a_cgroup_root = "kubelet-kubepods.slice");
+fn the_pods_slice_is_bound_and_an_operators_limit_on_services_stays(slice: &str) {
+    let guest = guest::shared();
+    guest.run(format!("systemctl start {slice}"));
+    let volume = create_limited(&guest, "readIops", &IOPS.to_string(), Access::EXT4);
+    fill(&guest, &volume);
+    let device = volume.inspect().staging.unwrap().device;
+    let number = guest.run(format!("cat /sys/block/$(basename {device})/dev"));
+    let services = "/sys/fs/cgroup/system.slice/io.max";
+    guest.run(format!(
+        "echo {number} riops=9999 >{services}; blockctl limit {} --write-iops 9000",
+        volume.id
+    ));
+
+    // Kubelet sets such properties at its start.
+    guest.run(format!(
+        "systemctl stop blockagent.socket blockagent
+         systemctl set-property --runtime {slice} IOAccounting=yes CPUWeight=50; systemctl daemon-reexec"
+    ));
+    assert!(is_slow(
+        &guest,
+        &format!("systemd-run --scope --slice={slice} {}", reads(&volume, READS))
+    ));
+    guest.run("systemctl start blockagent");
+
+    // Its record is lost too.
+    guest.run("rm /run/blockagent/private/staged/*; systemctl restart blockagent");
+    discard(&volume);
+    let left = guest.run("find /sys/fs/cgroup -name io.max -exec cat {} +");
+    assert_eq!(left, format!("{number} rbps=max wbps=max riops=9999 wiops=max"));
+    guest.run(format!("echo {number} riops=max >{services}; systemctl stop {slice} kubelet.slice"));
+}
+
 #[test]
 fn the_next_user_of_a_loop_device_inherits_no_limit() {
     let guest = guest::shared();
@@ -81,14 +115,14 @@ fn the_next_user_of_a_loop_device_inherits_no_limit() {
     guest.run(format!(
         "systemctl stop blockagent; rm /run/blockagent/private/staged/*; udevadm settle; losetup --detach {first}"
     ));
-    assert_mentions(&in_kernel(&guest), &["riops=20"]);
+    assert_mentions(&in_kernel(&guest), &["riops=10"]);
     retry(|| next.stage()).unwrap();
     assert_eq!((device(&next), in_kernel(&guest)), (first, String::new()));
     [limited, next].iter().for_each(discard);
 }
 
 #[test]
-fn a_low_limit_stretches_neither_a_snapshots_freeze_nor_an_unstage() {
+fn a_low_limit_stretches_neither_a_snapshots_freeze_nor_the_agents_other_work() {
     let guest = guest::shared();
     // At this rate, the writes below would take over half an hour.
     let volume = create_limited(&guest, "writeBandwidth", "4K", Access::EXT4);
@@ -101,6 +135,16 @@ fn a_low_limit_stretches_neither_a_snapshots_freeze_nor_an_unstage() {
     throttled.finish();
     assert_eq!(in_kernel(&guest), before);
 
+    // Each of these waits for what is in memory. A new agent syncs the volume within 5 s.
+    let (trim, grow) =
+        (format!("blockctl trim {}", volume.id), format!("blockctl grow {} 64M", volume.id));
+    for work in [&trim, &grow, "systemctl restart blockagent; sleep 8"] {
+        guest.run(format!(
+            "{write} conv=notrunc; {work}; blockctl limit {} --read-iops none",
+            volume.id
+        ));
+        assert_eq!(in_kernel(&guest), before, "{work}");
+    }
     guest.run(format!("{write} conv=notrunc"));
     discard(&volume);
     let restored = guest.create(Source::Snapshot(&snapshot), "restored", 0, Access::EXT4).unwrap();

@@ -8,9 +8,9 @@ use blockagent_tests::*;
 use crate::encryption;
 use crate::pools::{POOL, discard, pool_on_two_disks, problems};
 
-const IOPS: u64 = 20;
-/// Two seconds' worth.
-const READS: u64 = 2 * IOPS;
+const IOPS: u64 = 10;
+const SECONDS: u64 = 4;
+const READS: u64 = SECONDS * IOPS;
 const PODS: &str = "/sys/fs/cgroup/kubepods";
 
 pub fn limit(guest: &Guest, volume: &GuestVolume, read_iops: u64) -> Result<(), Status> {
@@ -25,13 +25,16 @@ pub fn in_kernel(guest: &Guest) -> String {
     guest.run("cd /sys/fs/cgroup; grep -s . */io.max || :")
 }
 
-/// Whether `script` keeps to a limit that allows it two seconds. The kernel grants a little at once.
-fn is_slow(guest: &Guest, script: &str) -> bool {
-    // This is dd's own time, so the start of a program on a busy machine does not count.
+/// The longest time that a dd in `script` reports. The start of a program on a busy machine is not in it.
+fn seconds(guest: &Guest, script: &str) -> f64 {
     let printed = guest.run(format!("{{ {script}\n}} 2>&1"));
-    let seconds =
-        |line: &str| line.split_once("copied, ")?.1.split(' ').next()?.parse::<f64>().ok();
-    printed.lines().filter_map(seconds).reduce(f64::max).unwrap() > 1.5
+    let parse = |line: &str| line.split_once("copied, ")?.1.split(' ').next()?.parse().ok();
+    printed.lines().filter_map(parse).reduce(f64::max).unwrap()
+}
+
+/// Whether `script` keeps to a limit that allows it [`SECONDS`]. The kernel grants a little at once.
+fn is_slow(guest: &Guest, script: &str) -> bool {
+    seconds(guest, script) > 0.85 * SECONDS as f64
 }
 
 fn reads(volume: &GuestVolume, count: u64) -> String {
@@ -76,18 +79,18 @@ fn a_limit_binds_pods_together_or_else_services_and_goes_with_its_stage() {
     let labels = [("volume_id", &*volume.id), ("op", "read")];
     assert_eq!(guest.metrics().value("blockagent_volume_limit_iops", &labels), Some(IOPS as f64));
 
-    // Alone, neither of these two would need more than a second.
+    // Alone, neither of these two would need more than 5 s.
     guest.run(format!("mkdir -p {PODS}/a {PODS}/b"));
     guest.wait_until(format!(
         "grep -s riops {PODS}/io.max && ! grep . /sys/fs/cgroup/system.slice/io.max"
     ));
     let both = format!(
-        "mkfifo /run/go; for pod in a b; do
-             sh -c \"echo 0 >{PODS}/$pod/cgroup.procs; {{ read -r _ </run/go || :; }}; exec {}\" &
-         done; sleep 1; : >/run/go; wait; rm /run/go",
-        reads(&volume, IOPS + 2)
+        "cd $(mktemp -d); for pod in a b; do
+             (echo 0 >{PODS}/$pod/cgroup.procs; : >$pod; until [ -e a -a -e b ]; do :; done; exec {}) &
+         done; wait",
+        reads(&volume, 5 * IOPS)
     );
-    assert!(is_slow(&guest, &both));
+    assert!(seconds(&guest, &both) > 7.5);
     assert!(!reads_are_limited(&guest, &volume), "kubelet is a service");
     assert_eq!(problems(&volume), [""; 0]);
     assert_mentions(&guest.run("blockctl doctor"), &["enforced in kubepods, user.slice"]);
