@@ -71,6 +71,21 @@ fn clean(filesystem: Filesystem) -> Evidence {
 }
 
 #[test]
+fn the_inside_of_an_old_luks_header_is_mounted_or_refused_but_never_formatted() {
+    let old =
+        |history| Request { has_old_header: true, noise_is_blank: true, ..with_history(history) };
+    let (unused, used) = (History::default(), History { used: true, ..History::default() });
+    let noise = || scanned(Scan { first_noise: Some(0), ..Scan::default() });
+    assert_plans([
+        (clean(XFS), old(unused), "xfs: ..."),
+        (noise(), old(unused), "Banned(OldHeader)"),
+        (noise(), old(used), "Banned(OldHeader)"),
+        (scanned(Scan { data: vec![0], ..Scan::default() }), old(unused), "Banned(OldHeader)"),
+        (with_marker(XFS, unfinished_xfs(OURS)), old(unused), "Banned(OldHeader)"),
+    ]);
+}
+
+#[test]
 fn a_blank_device_is_formatted_unless_something_forbids_it() {
     let noise = || scanned(Scan { first_noise: Some(0), ..Scan::default() });
     let forbidden = Request {

@@ -2,7 +2,7 @@
 
 use blockagent_proto::LUKS_HEADER_BYTES;
 
-use super::prepare::FilesystemRequest;
+use super::prepare::{FilesystemRequest, explain_if_out_of_space};
 use super::{Error, Outcome, Stack, Volume};
 use crate::backing::{Encryption, Properties, host_use};
 use crate::device::{self, crypt};
@@ -126,7 +126,8 @@ fn create_header(
         return Err(encryption::Error::TooSmall { device, size, needed }.into());
     }
     let _udev = stack.bottom().lock_against_udev();
-    encryption::write_header(&stack.luks(), proof, is_retry, passphrase)?;
+    encryption::write_header(&stack.luks(), proof, is_retry, passphrase)
+        .map_err(|error| explain_if_out_of_space(stack.volume, error.into()))?;
     let newline = if passphrase.ends_in_newline() { Err("it ends in a newline") } else { Ok(()) };
     Ok(Outcome::warn_on_error("its passphrase works from a file, but not at a prompt", newline))
 }

@@ -3,6 +3,7 @@
 use super::growth::{self, NOT_GROWN};
 use super::{Error, Outcome, Stack, Volume, encrypted, fsck};
 use crate::backing::{self, FreeSpace, Properties};
+use crate::encryption;
 use crate::filesystem::plan::{self, NoPlan, OptionalStep, Plan, StageMode, Step};
 use crate::filesystem::{self, Filesystem, FormatOptions, History, UnmountedDevice};
 use crate::mount::{self, DetachedMount, MountContext, MountOptions};
@@ -184,13 +185,14 @@ impl PlanRunner<'_> {
 }
 
 /// The kernel and the tools see a full pool only as I/O errors, and their advice would mislead.
-fn explain_if_out_of_space(volume: Volume<'_>, error: Error) -> Error {
+pub(super) fn explain_if_out_of_space(volume: Volume<'_>, error: Error) -> Error {
     use filesystem::Error::{NeedsRepair, System, ToolFailed};
     let may_be_a_failed_write = matches!(
         error,
         Error::Mount(mount::Error::Refused { .. })
             | Error::Filesystem(ToolFailed { .. } | NeedsRepair { .. } | System(_))
             | Error::Backing(backing::Error::Filesystem(System(_)))
+            | Error::Encryption(encryption::Error::System(_))
             | Error::System(_)
     );
     match may_be_a_failed_write.then(|| volume.backing.out_of_space_error(volume.id)).flatten() {

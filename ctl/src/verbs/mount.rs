@@ -38,6 +38,11 @@ impl Session {
 
         let v1::StageVolumeResponse { changed, formatted, mut warnings } =
             self.stage_and_publish(&volume, stage, &path).await?;
+        if args.persist && args.key_file.is_some() && volume.staging.is_some() {
+            let unchecked = "the key file was not tried, as the volume is open already. To be sure \
+                 that it works at boot, unmount the volume and run this again";
+            warnings.push(unchecked.into());
+        }
         if args.persist || args.from_unit {
             warnings.extend(protect_mount_point(&path));
         }

@@ -123,6 +123,18 @@ fn a_header_is_written_only_where_a_filesystem_could_be() {
 }
 
 #[test]
+fn a_header_that_a_full_pool_has_no_room_for_is_blamed_on_the_pool() {
+    let node = Node::builder().pool(Pool::Ext4, 256 * MIB).start();
+    let volume = class(&node).create("data", 32 * MIB, Access::EXT4).unwrap();
+    node.fill_pool(0);
+    volume
+        .with_passphrase("key")
+        .stage()
+        .refused(Code::ResourceExhausted, &["pool's filesystem is full"]);
+    node.assert_released();
+}
+
+#[test]
 fn a_passphrase_alone_gets_a_warning_or_on_a_new_raw_disk_a_refusal() {
     let node = Node::start();
     let _disk = node.disk("data", 32 * MIB);

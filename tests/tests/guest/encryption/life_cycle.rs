@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use blockagent_tests::csi::node_client::NodeClient;
 use blockagent_tests::guest::{self, PoolLab};
 use blockagent_tests::*;
 
@@ -94,6 +95,46 @@ fn trim_latency_and_stock_cryptsetup_work_on_an_image_even_with_udevd_stopped() 
     let read = "debugfs -R 'cat data' /dev/mapper/by-hand";
     assert_eq!(open_by_hand(&guest, &image(&volume), read), PLAINTEXT);
     volume.delete().unwrap();
+}
+
+#[test]
+fn a_logical_volume_grows_offline_and_its_lost_mount_is_made_again_even_with_udevd_stopped() {
+    let guest = guest::shared();
+    let lab = PoolLab::new(&guest);
+    pool_on_two_disks(&lab, "lvm");
+    lab.run(STOP_UDEVD);
+    let volume = create(&guest, POOL, Source::Empty, 32 * MIB, Access::EXT4).unwrap();
+    volume.bring_up();
+    volume.write(&volume.id);
+    let grow = api::ExpandVolumeRequest {
+        volume: Some(api::VolumeRef { id: volume.id.clone(), ..Default::default() }),
+        size: Some(api::SizeRange { required_bytes: 64 * MIB, limit_bytes: 0 }),
+        offline_only: true,
+        ..Default::default()
+    };
+    lab.api()
+        .agent(grow, AgentClient::expand_volume)
+        .refused(Code::FailedPrecondition, &["offline"]);
+    assert_eq!(volume.inspect().pool.unwrap().pending_size_bytes, 64 * MIB);
+
+    // It is still open, so this publish needs no passphrase.
+    volume.unpublish().unwrap();
+    lab.run(format!("umount {}", volume.staging.display()));
+    volume.publish().unwrap();
+    assert_eq!(volume.inspect().size_bytes, 64 * MIB);
+    assert!(volume.size_in_pod() > 48 * MIB);
+    volume.tear_down();
+    lab.run(START_UDEVD);
+
+    // This is what a reboot leaves, and a node-publish secret.
+    lab.run("rm /run/blockagent/private/unstaged/*");
+    let publish = csi::NodePublishVolumeRequest {
+        secrets: volume.stage_request().secrets,
+        ..volume.publish_request()
+    };
+    volume.csi.socket.node(publish, NodeClient::node_publish_volume).unwrap();
+    volume.assert_holds(&volume.id);
+    discard(&volume);
 }
 
 #[test]
@@ -254,6 +295,8 @@ fn blockctl_takes_a_key_file_or_asks_and_mounts_it_again_at_boot() {
     assert_mentions(&guest.run("blockctl mount early --key-file /root/key"), &["Formatted early"]);
 
     guest.run("cd /root; blockctl mount vault --persist --key-file key");
+    let again = guest.start("blockctl mount vault --persist --key-file /root/key").wait();
+    assert_mentions(&again.stderr, &["key file was not tried"]);
     guest.reboot();
     assert_eq!(guest.wait_until("cat /mnt/blockagent/vault/note"), "kept");
     assert_mentions(
