@@ -111,6 +111,7 @@ fn encryption_code(error: &encryption::Error) -> Code {
         | CreatedPlain
         | NotAskedFor(_)
         | OnlyPassphrase
+        | HasIntegrity(_)
         | HeaderMayBeLost { .. }
         | DamagedHeader { .. } => Code::FailedPrecondition,
         TooSmall { .. } => Code::OutOfRange,

@@ -1,5 +1,5 @@
-//! The dm-crypt device that shows the inside of an encrypted volume. It is found and removed by its
-//! name, so that teardown needs no key, record or cryptsetup.
+//! The dm-crypt device that shows the inside of an encrypted volume. It is found, grown and removed
+//! by its name, with no passphrase, record or cryptsetup.
 
 use std::fs;
 use std::path::Path;
@@ -43,6 +43,14 @@ pub fn luks_device(id: &VolumeId, node: &DeviceNode) -> Option<DeviceNode> {
         return None;
     }
     DeviceNode::named(node::entries(&node.sysfs().join("slaves")).ok()?.first()?)
+}
+
+/// `cryptsetup resize` would need udevd to have named a logical volume beneath it.
+pub fn resize(id: &VolumeId, size: u64) -> Result<(), Failure> {
+    let name = name(id);
+    sys::mapper::resize_crypt(&name, size / 512).doing(format_args!("resize {name}"))?;
+    crash::point("luks.resized");
+    Ok(())
 }
 
 /// Returns whether there was one. Fails if anything has it open. The kernel wipes the key.

@@ -59,11 +59,14 @@ impl LuksDevice<'_> {
 
     /// Makes the volume's dm-crypt device.
     pub fn open(&self, header: &Header, passphrase: &Passphrase) -> Result<(), Error> {
+        if header.has_integrity {
+            return Err(Error::HasIntegrity(self.device.stable_path.clone()));
+        }
         let _memory = take_memory(header.derivation_bytes)?;
         // With the key in the kernel's keyring, growth would need the passphrase again.
         let options = "--type luks --allow-discards --disable-keyring --disable-external-tokens";
         let (name, file) = (crypt::name(self.id), &self.device.file);
-        let exit = self.run("open", options, Some(file), Some(&name), Some(passphrase))?;
+        let exit = self.run("open", options, file, Some(&name), Some(passphrase))?;
         if exit.code == WRONG_PASSPHRASE {
             let (device, ends_in_newline) =
                 (self.device.stable_path.clone(), passphrase.ends_in_newline());
@@ -74,19 +77,11 @@ impl LuksDevice<'_> {
         Ok(())
     }
 
-    /// Makes the dm-crypt device reach the end of the device beneath it.
-    pub fn resize(&self) -> Result<(), Error> {
-        let name = crypt::name(self.id);
-        self.check("resize", self.run("resize", "--disable-keyring", None, Some(&name), None)?)?;
-        crash::point("luks.resized");
-        Ok(())
-    }
-
     /// Returns once the header durably has no format intent.
     pub fn clear_format_intent(&self) -> Result<(), Error> {
         if self.header()?.is_new() {
             let (options, file) = (format!("--subsystem {SUBSYSTEM}"), &self.device.file);
-            self.check("config", self.run("config", &options, Some(file), None, None)?)?;
+            self.check("config", self.run("config", &options, file, None, None)?)?;
             self.device.flush()?;
             crash::point("luks.intent_cleared");
         }
@@ -108,10 +103,7 @@ impl LuksDevice<'_> {
             LUKS_HEADER_BYTES / 512,
             self.device.node.sector_size(),
         );
-        self.check(
-            "luksFormat",
-            self.run("luksFormat", &options, Some(file), None, Some(passphrase))?,
-        )
+        self.check("luksFormat", self.run("luksFormat", &options, file, None, Some(passphrase))?)
     }
 
     fn read(&self, read: fn(&DirectFile) -> io::Result<Found>) -> Result<Found, Failure> {
@@ -123,26 +115,23 @@ impl LuksDevice<'_> {
         &self,
         action: &str,
         options: &str,
-        file: Option<&File>,
+        file: &File,
         name: Option<&str>,
         passphrase: Option<&Passphrase>,
     ) -> Result<Exit, Error> {
         let program = self.tools.programs.usable(CRYPTSETUP).map_err(tool::Error::from)?;
         let pipe = passphrase.map(pipe_with).transpose().doing("pass the passphrase on")?;
-        let (file, pipe) = (file.map(File::as_fd), pipe.as_ref().map(AsFd::as_fd));
+        let (file, pipe) = (file.as_fd(), pipe.as_ref().map(AsFd::as_fd));
         let path = |fd| sys::fd_path(fd).display().to_string();
 
         let fixed = [action, "--batch-mode"].into_iter().chain(options.split_whitespace());
         let mut args: Vec<_> = fixed.map(str::to_owned).collect();
         args.extend(pipe.map(|pipe| format!("--key-file={}", path(pipe))));
-        args.extend(file.map(path).into_iter().chain(name.map(str::to_owned)));
-        let inherited = Vec::from_iter(file.into_iter().chain(pipe));
-        let mut exit = self.tools.run(self.id, &program, &args, &inherited)?;
-        if let Some(file) = file {
-            exit.output =
-                exit.output.replace(&path(file), &self.device.stable_path.to_string_lossy());
-        }
-        Ok(exit)
+        args.extend([path(file)].into_iter().chain(name.map(str::to_owned)));
+        let inherited = Vec::from_iter([file].into_iter().chain(pipe));
+        let Exit { code, output } = self.tools.run(self.id, &program, &args, &inherited)?;
+        let shown = self.device.stable_path.to_string_lossy();
+        Ok(Exit { code, output: output.replace(&path(file), &shown) })
     }
 
     fn check(&self, action: &'static str, exit: Exit) -> Result<(), Error> {

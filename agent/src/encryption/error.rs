@@ -63,6 +63,11 @@ pub enum Error {
         Size(*size), Size(*needed), Size(LUKS_HEADER_BYTES)
     )]
     TooSmall { device: PathBuf, size: u64, needed: u64 },
+    #[error(
+        "{0} has LUKS2's integrity protection, which is not supported. Open it with cryptsetup, and \
+         copy its data to a new volume"
+    )]
+    HasIntegrity(PathBuf),
     #[error("the memory for deriving keys is all in use for other volumes; try again")]
     Busy,
     #[error("cryptsetup {action} failed on {device} with status {}: {}", exit.code, exit.output)]

@@ -5,8 +5,10 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::num::NonZero;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use sha2::{Digest, Sha256, Sha512};
 
 use super::HeaderMarker;
@@ -38,6 +40,9 @@ pub struct Header {
     pub data_offset: u64,
     /// `None` if the data reaches to the device's end.
     pub data_size: Option<u64>,
+    pub sector_size: u64,
+    /// It needs a dm-integrity device too.
+    pub has_integrity: bool,
     /// The most that deriving any keyslot's key takes.
     pub derivation_bytes: u64,
     subsystem: String,
@@ -55,7 +60,8 @@ impl Header {
 
     /// The size of the inside, on a device of this size.
     pub fn inner_size(&self, device_size: u64) -> u64 {
-        self.data_size.unwrap_or(device_size.saturating_sub(self.data_offset))
+        let rest = device_size.saturating_sub(self.data_offset);
+        self.data_size.unwrap_or(rest - rest % self.sector_size)
     }
 }
 
@@ -67,7 +73,7 @@ pub(super) fn read(device: &DirectFile) -> io::Result<Found> {
     }
     if number(&first[6..8]) == 1 {
         let data_offset = number(&first[104..108]) * 512;
-        return Ok(Found::Header(Header { data_offset, ..Header::default() }));
+        return Ok(Found::Header(Header { data_offset, sector_size: 512, ..Header::default() }));
     }
     // cryptsetup writes the primary first, and mends a copy that is torn from the other.
     for offset in [0].into_iter().chain(COPY_KIB.map(|kib| kib << 10)) {
@@ -117,6 +123,8 @@ fn parse_copy(copy: &[u8]) -> Option<Header> {
     struct Segment {
         offset: String,
         size: String,
+        sector_size: Option<NonZero<u64>>,
+        integrity: Option<IgnoredAny>,
     }
 
     let (binary, json) = copy.split_at_checked(BLOCK)?;
@@ -134,6 +142,8 @@ fn parse_copy(copy: &[u8]) -> Option<Header> {
         data_offset: segment.offset.parse().ok()?,
         // There are several while it is being reencrypted.
         data_size: segment.size.parse().ok().filter(|_| segments.len() == 1),
+        sector_size: segment.sector_size.map_or(512, NonZero::get),
+        has_integrity: segment.integrity.is_some(),
         derivation_bytes: u64::from(memory.unwrap_or(0)) << 10,
         subsystem: String::from_utf8_lossy(text(&binary[208..256])).into(),
     })

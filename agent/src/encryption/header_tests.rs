@@ -24,14 +24,20 @@ fn found(file: &NamedTempFile) -> Found {
 
 #[test]
 fn both_versions_are_read_as_cryptsetup_writes_them() {
-    let header = |data_offset, derivation_bytes| {
-        Found::Header(Header { data_offset, derivation_bytes, ..Header::default() })
+    let header = |data_offset, sector_size, derivation_bytes| {
+        Found::Header(Header { data_offset, sector_size, derivation_bytes, ..Header::default() })
     };
     let pbkdf2 = "--pbkdf pbkdf2 --pbkdf-force-iterations 1000";
     let cases = [
-        (format!("--type luks1 {pbkdf2}"), header(2 << 20, 0)),
-        (format!("{pbkdf2} --luks2-metadata-size 64k --offset 8192"), header(4 << 20, 0)),
-        ("--pbkdf-memory 1024 --pbkdf-force-iterations 4".into(), header(16 << 20, 1 << 20)),
+        (format!("--type luks1 {pbkdf2}"), header(2 << 20, 512, 0)),
+        (
+            format!("{pbkdf2} --luks2-metadata-size 64k --offset 8192 --sector-size 512"),
+            header(4 << 20, 512, 0),
+        ),
+        (
+            "--pbkdf-memory 1024 --pbkdf-force-iterations 4 --sector-size 4096".into(),
+            header(16 << 20, 4096, 1 << 20),
+        ),
     ];
     for (options, expected) in cases {
         assert_eq!(found(&formatted(&options)), expected, "{options}");

@@ -1,4 +1,4 @@
-//! LUKS: reading and writing a volume's header, and opening and growing its inside.
+//! LUKS: reading and writing a volume's header, and opening its inside.
 //!
 //! ```text
 //!                     header marker        header with its         header
@@ -7,7 +7,7 @@
 //!                                           formatted)              never formatted)
 //! ```
 //!
-//! cryptsetup does all the cryptography, and the agent never sees a volume key.
+//! cryptsetup does all the cryptography.
 
 mod create;
 mod cryptsetup;

@@ -176,7 +176,8 @@ impl<'a> Stack<'a> {
     /// Whether each layer above the storage is as large as the one beneath it allows.
     pub fn layers_are_full_size(&self) -> Result<bool, Error> {
         let size = self.top().node.size();
-        Ok(self.decrypted_is_full_size()? && self.views()?.iter().all(|it| it.node.size() >= size))
+        Ok(self.larger_decrypted_size()?.is_none()
+            && self.views()?.iter().all(|it| it.node.size() >= size))
     }
 
     /// Makes each layer, from the bottom up, show the size of the one beneath it.
@@ -187,12 +188,15 @@ impl<'a> Stack<'a> {
     }
 
     pub(super) fn refresh_decrypted_size(&self) -> Result<(), Error> {
-        if self.decrypted_is_full_size()? { Ok(()) } else { Ok(self.luks().resize()?) }
+        let larger = self.larger_decrypted_size()?;
+        Ok(larger.map_or(Ok(()), |size| crypt::resize(self.volume.id, size))?)
     }
 
-    fn decrypted_is_full_size(&self) -> Result<bool, Error> {
-        let Some(decrypted) = &self.decrypted else { return Ok(true) };
-        Ok(decrypted.node.size() >= self.luks().header()?.inner_size(self.storage.node.size()))
+    /// The size that the dm-crypt device could have, if there is one and it is smaller.
+    fn larger_decrypted_size(&self) -> Result<Option<u64>, Error> {
+        let Some(decrypted) = &self.decrypted else { return Ok(None) };
+        let size = self.luks().header()?.inner_size(self.storage.node.size());
+        Ok((size > decrypted.node.size()).then_some(size))
     }
 
     /// Only a raw block volume has views, and the search for them reads every loop device.

@@ -42,6 +42,18 @@ fn a_volume_that_another_driver_encrypted_opens_and_grows(options: &str) {
     assert_all_closed(&guest);
 }
 
+#[test]
+fn a_volume_with_integrity_protection_is_refused_by_name() {
+    let guest = guest::shared();
+    let lab = PoolLab::new(&guest);
+    let (disk, volume) = blank_disk(&lab, Access::Block);
+    let options =
+        "--pbkdf pbkdf2 --pbkdf-force-iterations 1000 --integrity hmac-sha256 --integrity-no-wipe";
+    lab.run(format!("cryptsetup luksFormat -q {options} {} {}", lab.device(&disk), key_file(&lab)));
+    volume.stage().refused(Code::FailedPrecondition, &["integrity protection"]);
+    assert_all_closed(&guest);
+}
+
 /// The commands are the manual's own.
 #[test]
 fn a_passphrase_is_changed_under_a_running_writer_and_a_snapshot_keeps_the_old_one() {

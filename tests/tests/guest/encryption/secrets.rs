@@ -38,6 +38,10 @@ fn the_passphrase_is_in_no_log_record_error_or_process() {
     }
     assert!(!format!("{:?}", volume.stage_request()).contains("horse"));
     volume.bring_up();
+    // Growth has the volume key in hand for a moment.
+    volume.expand(48 * MIB).unwrap();
+    let key = lab.run("dmsetup table --target crypt --showkeys | cut -d ' ' -f 6");
+    assert_eq!((key.len(), count_in_memory(&guest, "blockagent", &key[..32])), (128, 0));
 
     assert_mentions(
         &lab.run(r"tr '\0' ' ' </run/seen"),
