@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use super::loops::Error;
-use super::{DeviceNode, mapper, node};
+use super::{DeviceNode, DeviceNumber, mapper, node};
 use crate::crash;
 use crate::id::{VolumeId, digest};
 use crate::sys::{self, Failure, IoContext};
@@ -23,14 +23,19 @@ pub fn name(id: &VolumeId) -> String {
     }
 }
 
+/// `None` also for one that has no table yet, which sysfs does not show.
 pub fn find(id: &VolumeId) -> Result<Option<DeviceNode>, Failure> {
+    Ok(find_number(id)?.and_then(DeviceNode::numbered))
+}
+
+fn find_number(id: &VolumeId) -> Result<Option<DeviceNumber>, Failure> {
     // Opening the control device would load the module on a node that has no use for it.
     if !Path::new("/sys/class/misc/device-mapper").exists() {
         return Ok(None);
     }
     let name = name(id);
     let number = sys::mapper::find(&name).doing(format_args!("look for the device {name}"))?;
-    Ok(number.and_then(|it| DeviceNode::numbered(it.into())))
+    Ok(number.map(DeviceNumber::from))
 }
 
 pub fn is_device_of(id: &VolumeId, node: &DeviceNode) -> bool {
@@ -55,7 +60,9 @@ pub fn resize(id: &VolumeId, size: u64) -> Result<(), Failure> {
 
 /// Returns whether there was one. Fails if anything has it open. The kernel wipes the key.
 pub fn remove(id: &VolumeId) -> Result<bool, Error> {
-    let Some(node) = find(id)? else { return Ok(false) };
+    let Some(number) = find_number(id)? else { return Ok(false) };
+    // A cryptsetup that was killed may have left only the name.
+    let node = DeviceNode { name: format!("dm-{}", number.minor), number };
     mapper::remove_named(&node, &name(id))?;
     // cryptsetup makes this itself if it may, and udev removes only what udev has made.
     drop(fs::remove_file(Path::new("/dev/mapper").join(name(id))));

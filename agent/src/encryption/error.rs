@@ -44,7 +44,8 @@ pub enum Error {
     NotAskedFor(PathBuf),
     #[error(
         "a passphrase was given for a new raw block volume, but encryption was not asked for, which \
-         here no mount option can do. Give the volume attribute {ENCRYPTED_OPTION}, or no passphrase"
+         here no mount option can do. Make its PersistentVolume with the volume attribute \
+         {ENCRYPTED_OPTION}, or with no passphrase"
     )]
     OnlyPassphrase,
     #[error(

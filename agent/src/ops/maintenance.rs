@@ -17,6 +17,8 @@ const ROUND_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_WAIT_FOR_FIRST_TRIM: Duration = Duration::from_secs(15 * 60);
 /// While free space is low, a volume is trimmed as soon as that could free this much.
 const MIN_GAIN_WHEN_LOW: u64 = 4 << 20;
+/// A trim lifts a volume's I/O limits, so a limited one gets such a trim only this often.
+const MIN_GAP_WHEN_LIMITED: Duration = Duration::from_secs(10 * 60);
 /// The kernel itself writes a filesystem's cache out this often.
 const SYNC_INTERVAL: Duration = Duration::from_secs(30);
 /// A round goes on without a volume that takes longer.
@@ -30,6 +32,7 @@ pub async fn maintain(runner: Arc<Runner>) {
     // No tracer saw what was written to these while no agent ran.
     let mut mounted_before_start = mounted_writable(volumes);
     let mut next_sync = Instant::now() + SYNC_INTERVAL;
+    let mut next_limited_trim = Instant::now();
     loop {
         sleep(interval.map_or(ROUND_INTERVAL, |it| it.min(ROUND_INTERVAL))).await;
         let saver = Arc::clone(&runner);
@@ -51,8 +54,7 @@ pub async fn maintain(runner: Arc<Runner>) {
         if spaces.iter().any(|(_, space)| space.is_full()) || Instant::now() >= next_sync {
             // A sync this often would hold a limited volume's lock for long, or defeat its limits.
             let needs_sync = |id: &&VolumeId| {
-                volumes.registry.tracer.stats(id).is_none()
-                    && volumes.get(id).staged().is_some_and(|it| it.limits.is_empty())
+                volumes.registry.tracer.stats(id).is_none() && !is_limited(volumes, id)
             };
             for id in mounted.iter().filter(needs_sync) {
                 sync(&runner, id).await;
@@ -60,11 +62,17 @@ pub async fn maintain(runner: Arc<Runner>) {
             next_sync = Instant::now() + SYNC_INTERVAL;
         }
         let is_due = next_trim.is_some_and(|it| Instant::now() >= it);
+        let may_trim_limited = is_due || Instant::now() >= next_limited_trim;
         for (pool, _) in
             spaces.iter().filter(|(_, it)| interval.is_some() && (is_due || it.needs_trim()))
         {
             for id in mounted.iter().filter(|id| volumes.get(id).pool_name().as_ref() == Some(pool))
             {
+                match is_limited(volumes, id) {
+                    true if !may_trim_limited => continue,
+                    true => next_limited_trim = Instant::now() + MIN_GAP_WHEN_LIMITED,
+                    false => {}
+                }
                 trim_in_parts(&runner, id, if is_due { 0 } else { MIN_GAIN_WHEN_LOW }).await;
             }
         }
@@ -72,6 +80,10 @@ pub async fn maintain(runner: Arc<Runner>) {
             next_trim = interval.map(|it| Instant::now() + it);
         }
     }
+}
+
+fn is_limited(volumes: &Volumes, id: &VolumeId) -> bool {
+    volumes.get(id).staged().is_some_and(|it| !it.limits.is_empty())
 }
 
 fn mounted_writable(volumes: &Volumes) -> Vec<VolumeId> {

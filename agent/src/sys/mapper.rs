@@ -9,10 +9,12 @@ use linux_raw_sys::ioctl::{
 };
 
 use super::{if_exists, ioctl};
+use crate::crash;
 
 const NAME_BYTES: usize = 128;
 
 const READONLY_FLAG: u32 = 1 << 0;
+const SUSPEND_FLAG: u32 = 1 << 1;
 const STATUS_TABLE_FLAG: u32 = 1 << 4;
 const BUFFER_FULL_FLAG: u32 = 1 << 8;
 const SKIP_LOCKFS_FLAG: u32 = 1 << 10;
@@ -75,8 +77,13 @@ pub fn resize_crypt(name: &str, sectors: u64) -> io::Result<()> {
             "it is not one crypt target, as while it is being reencrypted",
         ));
     }
+    // After `cryptsetup luksSuspend` the table shows a key of zeros, which the kernel would take.
+    if flags & SUSPEND_FLAG != 0 {
+        return Err(io::Error::other("it is suspended. Resume it with cryptsetup luksResume"));
+    }
     table.sectors = sectors;
     send(&mut table, DM_TABLE_LOAD, flags & READONLY_FLAG | SECURE_DATA_FLAG)?;
+    crash::point("luks.table_loaded");
     // This one call suspends, swaps the tables and resumes, so no kill leaves the device suspended.
     send(&mut Message::new(), DM_DEV_SUSPEND, SKIP_LOCKFS_FLAG)
 }

@@ -95,7 +95,7 @@ fn check_plain_use(
                 );
             }
             // Kubernetes drops a class's mount options for raw block, and passes its secret on.
-            None if has_passphrase && prove_empty(stack, properties, want, None).is_ok() => {
+            None if has_passphrase && is_empty(stack, properties, want)? => {
                 return Err(encryption::Error::OnlyPassphrase.into());
             }
             _ => {}
@@ -103,6 +103,22 @@ fn check_plain_use(
     }
     let unused = want.passphrase.map_or(Ok(()), |_| Err("only a passphrase was given"));
     Ok(Outcome::warn_on_error("it is not encrypted, as that was not asked for", unused))
+}
+
+/// Whether it is proven empty, whether or not this request may format it.
+fn is_empty(
+    stack: &Stack<'_>,
+    properties: Properties,
+    want: OpenRequest<'_>,
+) -> Result<bool, Error> {
+    use encryption::Error::{HasPlainData, HeaderMayBeLost};
+    match prove_empty(stack, properties, want, None) {
+        Err(Error::Filesystem(filesystem::Error::Refused { refusal, .. })) => {
+            Ok(matches!(*refusal, Refusal::Banned(_)))
+        }
+        Err(Error::Encryption(HasPlainData { .. } | HeaderMayBeLost { .. })) => Ok(false),
+        proof => proof.map(|_| true),
+    }
 }
 
 /// `marker` is that of an earlier attempt.

@@ -140,7 +140,9 @@ fn a_passphrase_alone_gets_a_warning_or_on_a_new_raw_disk_a_refusal() {
     let _disk = node.disk("data", 32 * MIB);
     let [raw, filesystem] = [Access::Block, Access::EXT4]
         .map(|it| node.disks().volume("data", it).with_passphrase("key"));
-    raw.stage().refused(Code::FailedPrecondition, &["volume attribute x-blockagent.encrypted"]);
+    for raw in [raw.with_mode(Mode::MultiNodeMultiWriter), raw.clone()] {
+        raw.stage().refused(Code::FailedPrecondition, &["volume attribute x-blockagent.encrypted"]);
+    }
     for volume in [filesystem, raw] {
         volume.stage().unwrap();
         volume.unstage().unwrap();

@@ -130,6 +130,25 @@ fn a_pool_that_runs_low_trims_its_volumes_at_once() {
 }
 
 #[test]
+fn a_low_pool_does_not_trim_a_limited_volume_again_and_again() {
+    let node = Node::builder().pool(Pool::Ext4, 512 * MIB).start();
+    let [limited, other] =
+        ["limited", "other"].map(|it| emptied(&node, Source::Empty, it, Access::EXT4));
+    node.blockctl(&["limit", "limited", "--write-iops", "1e6"]).success();
+    node.set("pool.reserve", "480M");
+    node.restart_agent();
+    wait_until("the first trims", || is_trimmed(&node, &limited) && is_trimmed(&node, &other));
+
+    write_and_delete(&limited);
+    // By the second, a whole round has passed.
+    for _ in 0..2 {
+        write_and_delete(&other);
+        wait_until("the other's trim", || is_trimmed(&node, &other));
+    }
+    assert!(!is_trimmed(&node, &limited));
+}
+
+#[test]
 fn with_trimming_off_an_unstage_leaves_the_image_as_it_is() {
     let node = Node::builder().set("trim.interval", "off").start();
     let volume = emptied(&node, Source::Empty, "data", Access::EXT4);
