@@ -62,7 +62,7 @@ pub fn remove(name: &str) -> io::Result<()> {
 }
 
 /// Gives a device that is one `crypt` target a new length, and leaves the rest of its table as it is.
-/// The kernel checks the length against the sector size and the device beneath.
+/// A length that the kernel refuses leaves the device running with its old one.
 pub fn resize_crypt(name: &str, sectors: u64) -> io::Result<()> {
     let send = |message: &mut Message, request, flags| match message.send(request, name, flags)? {
         true => Ok(()),
@@ -79,13 +79,24 @@ pub fn resize_crypt(name: &str, sectors: u64) -> io::Result<()> {
     }
     // After `cryptsetup luksSuspend` the table shows a key of zeros, which the kernel would take.
     if flags & SUSPEND_FLAG != 0 {
-        return Err(io::Error::other("it is suspended. Resume it with cryptsetup luksResume"));
+        return Err(io::Error::other(
+            "it is suspended. Resume it with cryptsetup luksResume --disable-keyring",
+        ));
+    }
+    // The key follows the cipher. One that starts with a colon is only the name of a key.
+    if table.parameters.split(|&byte| byte == b' ').nth(1).is_some_and(|it| it.starts_with(b":")) {
+        return Err(io::Error::other(
+            "another program has moved its key to the kernel's keyring. It grows once it is \
+             unstaged and staged again",
+        ));
     }
     table.sectors = sectors;
     send(&mut table, DM_TABLE_LOAD, flags & READONLY_FLAG | SECURE_DATA_FLAG)?;
     crash::point("luks.table_loaded");
     // This one call suspends, swaps the tables and resumes, so no kill leaves the device suspended.
-    send(&mut Message::new(), DM_DEV_SUSPEND, SKIP_LOCKFS_FLAG)
+    let resume = || send(&mut Message::new(), DM_DEV_SUSPEND, SKIP_LOCKFS_FLAG);
+    // If the new table does not fit the device beneath, the kernel drops it and does not resume.
+    resume().inspect_err(|_| drop(resume()))
 }
 
 impl Message {

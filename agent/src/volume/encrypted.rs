@@ -5,7 +5,7 @@ use blockagent_proto::LUKS_HEADER_BYTES;
 use super::prepare::{FilesystemRequest, explain_if_out_of_space};
 use super::{Error, Outcome, Stack, Volume};
 use crate::backing::{Encryption, Properties, host_use};
-use crate::device::{self, crypt};
+use crate::device::{self, DeviceNode, crypt};
 use crate::encryption::{self, Found, Header, HeaderMarker, Passphrase, Unwritten};
 use crate::filesystem::plan::{self, StageMode};
 use crate::filesystem::{
@@ -36,7 +36,9 @@ pub fn open<'a>(
     }
     let (id, storage) = (stack.volume.id, stack.storage().node.clone());
     let is_on_storage = |node: &_| crypt::luks_device(id, node).as_ref() == Some(&storage);
-    if let Some(node) = crypt::find(id)?.filter(|it| want.may_be_open && is_on_storage(it)) {
+    // A cryptsetup that was killed may have left one whose table is loaded but not yet in use.
+    let is_open = |node: &DeviceNode| is_on_storage(node) && node.size() > 0;
+    if let Some(node) = crypt::find(id)?.filter(|it| want.may_be_open && is_open(it)) {
         let stack = stack.with_decrypted(&node)?;
         let resized = if want.mode.read_only { Ok(()) } else { stack.refresh_decrypted_size() };
         return Ok(

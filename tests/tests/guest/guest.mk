@@ -16,8 +16,8 @@ SLOW_GUEST_TESTS = continuity::writers_outlast_a_restart ebs::a_volume_that_has_
     persistent_mounts:: uninstall::on_a_running_node
 
 # Nor for these. Only the refusals and the first test of limits run with the other guest tests.
-MORE_LAYER_TESTS = encryption::life_cycle:: encryption::other_drivers:: encryption::secrets:: \
-    io_limits::lasting::
+MORE_LAYER_TESTS = encryption::interventions:: encryption::life_cycle:: encryption::other_drivers:: \
+    encryption::secrets:: io_limits::lasting::
 
 test-guest: test-build
 	$(GUEST_TESTS) --skip upgrade:: --skip pool_walks:: --skip encryption::walks:: \

@@ -138,30 +138,6 @@ fn a_logical_volume_grows_offline_and_its_lost_mount_is_made_again_even_with_ude
 }
 
 #[test]
-fn a_killed_cryptsetups_device_is_replaced_and_a_suspended_one_is_not_grown() {
-    let guest = guest::shared();
-    let volume = create(&guest, "default", Source::Empty, 32 * MIB, Access::Block).unwrap();
-    let name = format!("blockagent-crypt-{}", volume.id);
-    guest.run(format!("dmsetup create --notable {name}"));
-    volume.bring_up();
-    volume.write(&volume.id);
-
-    // cryptsetup finds the device by a name that udev was told not to make.
-    guest.run(format!("dmsetup mknodes {name}; cryptsetup luksSuspend {name}"));
-    volume.expand(48 * MIB).refused(Code::FailedPrecondition, &["suspended", "luksResume"]);
-    guest.run(format!(
-        "cryptsetup luksResume --disable-keyring --key-file {} {name}",
-        key_file(&guest)
-    ));
-    volume.expand(48 * MIB).unwrap();
-    assert_eq!(volume.size_in_pod(), 48 * MIB);
-    volume.tear_down();
-    assert_comes_back(&volume);
-    volume.delete().unwrap();
-    assert_all_closed(&guest);
-}
-
-#[test]
 fn ext4_zeroes_its_inode_tables_inside_a_preallocated_image_and_growth_counts_them() {
     let guest = guest::shared();
     let volume = create(&guest, "default", Source::Preallocated, 32 * MIB, Access::EXT4).unwrap();

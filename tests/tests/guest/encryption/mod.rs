@@ -1,5 +1,6 @@
 //! Encrypted volumes.
 
+mod interventions;
 mod life_cycle;
 mod other_drivers;
 mod refusals;
