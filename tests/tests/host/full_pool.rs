@@ -8,8 +8,9 @@ use blockagent_tests::*;
 use crate::health::reasons;
 
 /// Writes and syncs until the pool is full.
-fn fill(volume: &Volume, name: &str) {
-    let (mut file, chunk) = (File::create(volume.target.join(name)).unwrap(), data::noise(2, MIB));
+fn fill(volume: &Volume) {
+    let mut file = File::create(volume.target.join("large")).unwrap();
+    let chunk = data::noise(2, MIB);
     while file.write_all(&chunk).and_then(|()| file.sync_all()).is_ok() {}
 }
 
@@ -19,7 +20,7 @@ fn overfilled(pool: Pool, access: Access) -> (Node, Volume) {
     let volume = node.local().create("data", GIB, access).unwrap();
     volume.bring_up();
     volume.write(&data::noise(1, MIB));
-    fill(&volume, "large");
+    fill(&volume);
     volume.tear_down();
     (node, volume)
 }
@@ -54,11 +55,15 @@ fn a_volume_that_has_filled_its_pool_says_so_and_is_mounted_again_to_make_room(
 #[test]
 fn once_the_stages_share_of_the_headroom_is_spent_the_error_names_the_way_out() {
     let (node, volume) = overfilled(Pool::Ext4, Access::EXT4);
-    // The workload restarts, and goes on writing.
+    // This stage frees its share, which other writers then take.
     volume.bring_up();
-    fill(&volume, "more");
     volume.tear_down();
     let (image, headroom) = (node.image(&volume.id), node.pool_dir.join("headroom"));
+    // Whether a workload leaves a journal whose replay needs room depends on when that was last
+    // committed. This one does: it has a write to a free block, which is a hole in the image.
+    let mut script = tempfile::NamedTempFile::new().unwrap();
+    writeln!(script, "journal_open\njournal_write -b 250000 /dev/zero\njournal_close").unwrap();
+    run(&format!("debugfs -w -f {}", script.path().display()), &image);
     node.fill_pool(0);
 
     let words = ["is full", "data is kept", "stop the workload", headroom.to_str().unwrap()];
