@@ -1,30 +1,33 @@
-//! Compiles the eBPF program. Without a clang that can, the agent is built with no latency tracing.
+//! Compiles the eBPF programs. Without a clang that can, the agent is built with no tracing.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs, io};
 
-const SOURCE: &str = "src/latency/latency.bpf.c";
-/// clang-tidy finds these too.
-const FLAGS: &str = "src/latency/compile_flags.txt";
+const DIR: &str = "src/latency";
+const NAMES: [&str; 2] = ["latency", "writes"];
 
 fn main() -> io::Result<()> {
-    println!("cargo::rerun-if-changed={SOURCE}");
-    println!("cargo::rerun-if-changed={FLAGS}");
+    println!("cargo::rerun-if-changed={DIR}");
     println!("cargo::rerun-if-env-changed=CLANG");
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let object = out_dir.join("latency.bpf.o");
+    let object = |name| out_dir.join(format!("{name}.bpf.o"));
 
-    if compile(&["-x", "c", "/dev/null"], &object).is_err() {
+    if compile(&["-x", "c", "/dev/null"], &object(NAMES[0])).is_err() {
         println!(
             "cargo::warning=found no clang that compiles for BPF, so this agent will have NO \
-             LATENCY HISTOGRAMS. Install clang, or name it in $CLANG, and build again"
+             LATENCY HISTOGRAMS and NO LIVE SNAPSHOTS. Install clang, or name it in $CLANG, and \
+             build again"
         );
         // A file that never exists makes the next build look for clang again.
         println!("cargo::rerun-if-changed={}", out_dir.join("absent").display());
-        return fs::write(object, []);
+        return NAMES.into_iter().try_for_each(|name| fs::write(object(name), []));
     }
-    compile(&[&format!("@{FLAGS}"), SOURCE], &object)
+    // clang-tidy finds these too.
+    let flags = format!("@{DIR}/compile_flags.txt");
+    NAMES
+        .into_iter()
+        .try_for_each(|name| compile(&[&flags, &format!("{DIR}/{name}.bpf.c")], &object(name)))
 }
 
 #[expect(clippy::disallowed_methods, reason = "that rule is for the agent, not its build")]

@@ -1,18 +1,22 @@
 //! The HTTP server behind each program's metrics.
 
-use std::convert::Infallible;
 use std::future::poll_fn;
-use std::io;
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, HeaderValue, VARY};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::connections::{Activity, ConnectionLimit};
@@ -75,7 +79,9 @@ where
             // A connection has one request, so it is busy until it closes.
             served.set_activity(Activity::Busy);
             let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
-            respond(is_read.then(|| page(request.uri().path().to_owned())))
+            let mut encodings = request.headers().get_all(ACCEPT_ENCODING).iter();
+            let takes_gzip = encodings.any(|it| it.to_str().is_ok_and(allows_gzip));
+            respond(is_read.then(|| page(request.uri().path().to_owned())), takes_gzip)
         });
         let connection = http1::Builder::new()
             .keep_alive(false)
@@ -91,13 +97,30 @@ where
     }
 }
 
-async fn respond(page: Option<impl Future<Output = Page>>) -> Result<Response<String>, Infallible> {
-    let mut content_type = "text/plain; charset=utf-8";
+/// Reads an `Accept-Encoding` header. A weight of zero means "not this one".
+fn allows_gzip(header: &str) -> bool {
+    header.replace([' ', '\t'], "").to_ascii_lowercase().split(',').any(|choice| {
+        let (name, weight) = choice.split_once(";q=").unwrap_or((choice, "1"));
+        name == "gzip" && weight.parse().is_ok_and(|weight: f32| weight > 0.0)
+    })
+}
+
+fn gzip(text: &str) -> io::Result<Vec<u8>> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(text.as_bytes())?;
+    encoder.finish()
+}
+
+async fn respond(
+    page: Option<impl Future<Output = Page>>,
+    takes_gzip: bool,
+) -> io::Result<Response<Full<Bytes>>> {
+    let (mut content_type, mut is_metrics) = ("text/plain; charset=utf-8", false);
     let (status, body) = match page {
         None => (StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n".to_owned()),
         Some(page) => match page.await {
             Page::Metrics(text) => {
-                content_type = "text/plain; version=0.0.4; charset=utf-8";
+                (content_type, is_metrics) = ("text/plain; version=0.0.4; charset=utf-8", true);
                 (StatusCode::OK, text)
             }
             Page::Healthy => (StatusCode::OK, "ok\n".to_owned()),
@@ -105,8 +128,30 @@ async fn respond(page: Option<impl Future<Output = Page>>) -> Result<Response<St
             Page::NotFound(instead) => (StatusCode::NOT_FOUND, format!("{instead}\n")),
         },
     };
-    let mut response = Response::new(body);
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    Ok(response)
+    let mut response = Response::builder()
+        .status(status)
+        .header(CONTENT_TYPE, content_type)
+        .header(VARY, HeaderValue::from(ACCEPT_ENCODING));
+    let body = if takes_gzip && is_metrics {
+        response = response.header(CONTENT_ENCODING, "gzip");
+        spawn_blocking(move || gzip(&body)).await??
+    } else {
+        body.into_bytes()
+    };
+    response.body(body.into()).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gzip_is_sent_only_to_a_client_that_names_it_with_some_weight() {
+        for header in ["gzip", "GZip", "zstd, gzip", "br;q=1, gzip ; q=0.5"] {
+            assert!(allows_gzip(header), "{header}");
+        }
+        for header in ["", "identity", "gzip;q=0", "gzip; Q=0.000, br", "notgzip", "gzip;q=x"] {
+            assert!(!allows_gzip(header), "{header}");
+        }
+    }
 }

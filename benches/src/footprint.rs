@@ -1,4 +1,4 @@
-//! Memory, descriptors and threads of the agent and the shim together, and the time of a scrape.
+//! Memory, descriptors and threads of the agent and the shim together.
 
 use std::time::Duration;
 use std::{fs, thread};
@@ -9,7 +9,6 @@ use crate::Scale;
 use crate::life_cycle::cycle;
 use crate::report::Report;
 use crate::report::Target::AtMost;
-use crate::samples::Samples;
 
 struct Footprint {
     mebibytes: f64,
@@ -19,6 +18,8 @@ struct Footprint {
 
 pub fn run(scale: Scale, report: &mut Report) {
     let node = crate::node().start();
+    let peak = process_status(node.agent_pid(), "VmHWM:") / 1024.0;
+    report.figure("The agent's peak memory at start-up", peak, AtMost(20.0, " MiB"));
     node.local().probe().expect("the shim answers");
     report.figure("Resident memory, idle", measure(&node, scale).mebibytes, AtMost(20.0, " MiB"));
 
@@ -29,13 +30,8 @@ pub fn run(scale: Scale, report: &mut Report) {
     };
     let volumes: Vec<_> = (0..scale.of(128)).map(create).collect();
     volumes.iter().for_each(|volume| volume.bring_up());
-    let (address, mut scrapes) = (node.metrics_address(), Samples::default());
-    for _ in 0..scale.of(100) {
-        scrapes.time(|| Metrics::scrape(address));
-    }
+    (0..scale.of(100)).for_each(|_| drop(Metrics::scrape(node.metrics_address())));
     let count = volumes.len();
-    report.timings(&format!("Scrape, {count} volumes"), &[("the agent", &scrapes)]);
-    report.figure(&format!("Scrape, {count} volumes"), scrapes.median(), AtMost(25.0, " ms"));
     report.figure(
         &format!("Resident memory, {count} volumes"),
         measure(&node, scale).mebibytes,

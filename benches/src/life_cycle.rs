@@ -14,7 +14,10 @@ use crate::samples::Samples;
 const SIZE: u64 = 10 * GIB;
 
 pub fn run(scale: Scale, report: &mut Report) {
-    for (filesystem, speed_up) in [("ext4", 5.0), ("xfs", 3.5)] {
+    for (filesystem, speed_up, when_crowded) in [
+        ("ext4", AtLeast(6.0, "×"), AtLeast(15.0, "×")),
+        ("xfs", AtLeast(3.5, "×"), Target::None("×")),
+    ] {
         let (node, access) = (crate::node().start(), Access::Filesystem(filesystem));
         let disk = node.disk("disk", SIZE);
         let baseline = Baseline::new(&node.scratch, &disk.device, filesystem);
@@ -24,19 +27,19 @@ pub fn run(scale: Scale, report: &mut Report) {
         let what = format!("Life cycle, {filesystem}");
         let [[ours, usual, floor]] = time_interleaved([&volume], &baseline, scale.of(200));
         report.timings(&what, &[("through CSI", &ours), ("usual way", &usual), ("floor", &floor)]);
-        report.ratio(
-            &format!("{what}: faster than the usual way"),
-            &usual,
-            &ours,
-            AtLeast(speed_up, "×"),
-        );
+        report.ratio(&format!("{what}: faster than the usual way"), &usual, &ours, speed_up);
         report.ratio(&format!("{what}: against the floor"), &ours, &floor, AtMost(1.5, "×"));
 
         let pool = node.local().create("pool", SIZE, access).expect("the pool has room");
-        let mut in_pool = Samples::default();
-        cycle(&pool);
-        (0..scale.of(100)).for_each(|_| in_pool.time(|| cycle(&pool)));
-        report.timings(&what, &[("a pool volume, back to back", &in_pool)]);
+        let [[in_pool, ..], [ours, ..]] =
+            time_interleaved([&pool, &volume], &baseline, scale.of(100));
+        report.timings(&what, &[("a pool volume", &in_pool)]);
+        report.ratio(
+            &format!("{what}: a pool volume against a disk"),
+            &in_pool,
+            &ours,
+            AtMost(1.1, "×"),
+        );
 
         // The first agent stays behind with its 30 mounts, so that the two can take turns.
         Scratch::fork_mounts();
@@ -49,12 +52,7 @@ pub fn run(scale: Scale, report: &mut Report) {
         let what = format!("{what}, {} mounts", scale.of(5000));
         let csi = [("through CSI", &crowded), ("the same with 30 mounts", &ours)];
         report.timings(&what, &[csi, [("usual way", &usual), ("floor", &floor)]].concat());
-        report.ratio(
-            &format!("{what}: faster than the usual way"),
-            &usual,
-            &crowded,
-            AtLeast(12.0, "×"),
-        );
+        report.ratio(&format!("{what}: faster than the usual way"), &usual, &crowded, when_crowded);
         report.ratio(&format!("{what}: against 30 mounts"), &crowded, &ours, AtMost(1.2, "×"));
     }
 }

@@ -7,10 +7,12 @@ mod backup;
 mod baselines;
 mod controller;
 mod copies;
+mod crowd;
 mod footprint;
 mod growth;
 mod io;
 mod life_cycle;
+mod live_snapshots;
 mod pools;
 mod report;
 mod samples;
@@ -57,10 +59,13 @@ enum Bench {
     AllAtOnce,
     Arrival,
     Copies,
+    /// Needs 25 GiB in /var/tmp
+    LiveSnapshots,
     /// Needs 45 GiB in /var/tmp
     Backup,
     Io,
     Footprint,
+    Crowd,
     Growth,
     /// Runs in QEMU, and only if it is named
     Pools,
@@ -108,6 +113,8 @@ fn main() {
             Bench::AllAtOnce => staging::all_at_once,
             Bench::Arrival => staging::arrival,
             Bench::Copies => copies::run,
+            Bench::LiveSnapshots => live_snapshots::run,
+            Bench::Crowd => crowd::run,
             Bench::Backup => backup::run,
             Bench::Io => io::run,
             Bench::Footprint => footprint::run,

@@ -107,7 +107,7 @@ pub fn arrival(scale: Scale, report: &mut Report) {
     );
 }
 
-fn at_once<T: Sync>(all: &[T], work: impl Fn(&T) + Sync) {
+pub fn at_once<T: Sync>(all: &[T], work: impl Fn(&T) + Sync) {
     thread::scope(|scope| {
         for one in all {
             scope.spawn(|| work(one));

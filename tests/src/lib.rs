@@ -28,6 +28,7 @@ mod check;
 mod client;
 mod disk;
 mod leaks;
+mod ledger;
 mod metrics;
 mod node;
 mod rpc;
@@ -45,7 +46,8 @@ pub use check::{
 };
 pub use client::{Access, Csi, Mode, Source};
 pub use disk::Disk;
-pub use metrics::{Metrics, http_get};
+pub use ledger::Ledger;
+pub use metrics::{Metrics, http_get, scrape_with_gzip};
 pub use node::{Node, NodeBuilder, Pool, SHIM_UID, Shim};
 pub use process::{Output, run};
 pub use rpc::{AgentClient, Socket};

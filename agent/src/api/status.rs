@@ -68,6 +68,8 @@ fn code(error: &Error) -> Code {
         | CopyFailedBefore(_)
         | SnapshotOfEarlier { .. }
         | BeingExported
+        | WrittenTooFast { .. }
+        | NotLive { .. }
         | Torn => Code::FailedPrecondition,
         Filesystem(error) => filesystem_code(error),
         Encryption(error) => encryption_code(error),

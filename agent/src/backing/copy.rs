@@ -14,12 +14,14 @@ use crate::sys::direct::{self, BLOCK, Buffer};
 const MAX_SAMPLE_TIME: Duration = Duration::from_secs(2);
 const CHUNK_BYTES: usize = 4 << 20;
 /// Zeros are skipped, but only in pieces this large, to keep an image's extents few.
-const MIN_HOLE_BYTES: usize = 64 << 10;
+pub(super) const MIN_HOLE_BYTES: usize = 64 << 10;
 
 /// Where a copy goes.
 #[derive(Clone, Copy)]
 pub(super) struct Target<'a> {
     pub file: &'a File,
+    /// Whether zeroing a part of it may free that part's space.
+    pub is_sparse: bool,
     pub write_error: fn(io::Error) -> Error,
 }
 

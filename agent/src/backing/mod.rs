@@ -15,6 +15,7 @@ pub mod images;
 pub mod lvm;
 mod named_pool;
 mod pool;
+mod recopy;
 mod record;
 mod sectors;
 mod shared_blocks;

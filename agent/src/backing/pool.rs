@@ -13,6 +13,7 @@ use super::{Backing, Error, PoolEntry, Purpose, Record, Space};
 use crate::check::Check;
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::VolumeId;
+use crate::latency::DirtyMap;
 use crate::sys::{Failure, IoContext, extents};
 
 /// [`Draft::estimate_copy_time`] copies this much at most.
@@ -134,6 +135,29 @@ pub trait Draft {
         may_continue: &dyn Fn() -> bool,
     ) -> Result<(), Error>;
 
+    /// Whether [`Self::copy_from`] would be over before a writer noticed.
+    fn is_copied_at_once(&self, source: &Source) -> bool;
+
+    /// As [`Self::copy_from`], but never keeps the source's writers waiting for long. What they
+    /// write meanwhile may or may not be in the copy.
+    fn copy_live(
+        &self,
+        source: &Source,
+        progress: &Progress,
+        may_continue: &dyn Fn() -> bool,
+    ) -> Result<(), Error>;
+
+    /// After [`Self::copy_live`], makes these parts what the source has there now.
+    fn copy_again(
+        &self,
+        source: &Source,
+        dirty: &DirtyMap,
+        may_continue: &dyn Fn() -> bool,
+    ) -> Result<(), Error>;
+
+    /// Undoes all copying, so that it can start again.
+    fn clear(&self) -> Result<(), Error>;
+
     /// How long [`Self::copy_from`] would take, judged by copying a little of the data.
     fn estimate_copy_time(&self, source: &Source) -> Result<Duration, Error>;
 
@@ -185,7 +209,7 @@ impl Source {
         Ok((!self.is_device()?).then_some(modified))
     }
 
-    fn is_device(&self) -> Result<bool, Failure> {
+    pub fn is_device(&self) -> Result<bool, Failure> {
         Ok(self.file.metadata().doing("examine the source")?.file_type().is_block_device())
     }
 }

@@ -6,9 +6,9 @@
 use std::array;
 use std::ops::Range;
 
-use anyhow::Context;
-use aya::Ebpf;
-use aya::maps::{Array, HashMap, MapData, MapError};
+use aya::maps::{Array, HashMap, Map, MapData, MapError};
+
+use super::object::LinkedObject;
 
 /// In the order of the kernel's numbers for them.
 pub const OPERATIONS: [&str; 4] = ["read", "write", "flush", "discard"];
@@ -54,12 +54,11 @@ pub struct DiskTable {
 }
 
 impl DiskTable {
-    pub fn take_from(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
-        let mut map = |name| ebpf.take_map(name).context("it lacks a map");
+    pub fn take_from(object: &mut LinkedObject<'_>) -> anyhow::Result<Self> {
         Ok(Self {
-            slots: map("disk_slots")?.try_into()?,
-            displaced: map("displaced")?.try_into()?,
-            more: map("more_disks")?.try_into()?,
+            slots: Map::Array(object.take_map("disk_slots")?).try_into()?,
+            displaced: Map::Array(object.take_map("displaced")?).try_into()?,
+            more: Map::HashMap(object.take_map("more_disks")?).try_into()?,
         })
     }
 

@@ -1,19 +1,30 @@
 //! Times each request to a staged volume or a pool's disk, with an eBPF program. The counts are in the kernel's
 //! memory, so reading them never waits for a device. They start from zero at each stage, and at
 //! each start of the agent.
+//!
+//! A second program tells a live copy which blocks of its source are written.
 
+mod dirty_map;
 mod disk_table;
+mod kernel_types;
+mod object;
 mod program;
 mod queues;
+mod writes;
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
+use anyhow::{anyhow, bail};
+
+pub use self::dirty_map::DirtyMap;
 use self::disk_table::Timed;
 pub use self::disk_table::{LatencyStats, OPERATIONS};
 use self::program::Program;
 pub use self::program::Unavailable;
-use crate::device::{DeviceInstance, DeviceNumber};
+use self::writes::WriteTracer;
+pub use self::writes::{Unsettled, WriteWatch};
+use crate::device::{DeviceInstance, DeviceNode, DeviceNumber};
 use crate::id::VolumeId;
 use crate::lock;
 
@@ -26,6 +37,7 @@ pub enum Tracer {
 
 pub struct TracerState {
     program: Program,
+    writes: Result<Arc<WriteTracer>, String>,
     traced: HashMap<Subject, Traced>,
 }
 
@@ -42,13 +54,28 @@ struct Traced {
 
 impl Tracer {
     pub fn start(wanted: bool) -> Self {
-        match wanted.then(Program::load) {
+        match wanted.then(program::load) {
             None => Self::Off,
             Some(Err(why)) => Self::Unavailable(why),
-            Some(Ok(program)) => {
-                Self::On(Box::new(Mutex::new(TracerState { program, traced: HashMap::new() })))
+            Some(Ok((program, writes))) => {
+                let writes = writes.map(Arc::new).map_err(|why| format!("{why:#}"));
+                Self::On(Box::new(Mutex::new(TracerState {
+                    program,
+                    writes,
+                    traced: HashMap::new(),
+                })))
             }
         }
+    }
+
+    /// The caller must keep the device open, and be the only one to watch it.
+    pub fn watch_writes(&self, device: &DeviceNode) -> anyhow::Result<WriteWatch> {
+        let writes = match self {
+            Self::On(state) => lock(state).writes.clone(),
+            Self::Off => bail!("metrics.trace_latency is off"),
+            Self::Unavailable(why) => bail!("{why}"),
+        };
+        WriteWatch::start(writes.map_err(|why| anyhow!(Unavailable::Refused(why)))?, device)
     }
 
     /// Changes nothing if the volume is already traced on this device. A failure costs only the
@@ -103,7 +130,7 @@ impl Tracer {
         let (found, sectors) = (queues::keys(&node.whole()), queues::sectors(&node));
         let keys = found.clone().unwrap_or_default();
 
-        let TracerState { program, traced } = &mut *lock(state);
+        let TracerState { program, traced, .. } = &mut *lock(state);
         // On Linux 5.14 the key is the device number, which a volume whose disk is gone may hold.
         traced.values_mut().for_each(|other| other.keys.retain(|key| !keys.contains(key)));
         let needs_bios =
@@ -118,7 +145,7 @@ impl Tracer {
 
     fn stop(&self, subject: &Subject) {
         let Self::On(state) = self else { return };
-        let TracerState { program, traced } = &mut *lock(state);
+        let TracerState { program, traced, .. } = &mut *lock(state);
         for key in traced.remove(subject).into_iter().flat_map(|it| it.keys) {
             drop(program.disks.stop(key));
         }

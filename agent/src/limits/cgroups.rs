@@ -57,6 +57,10 @@ impl Cgroups {
         }
     }
 
+    pub fn bind_services(&self) -> bool {
+        self.spared.is_none()
+    }
+
     /// The names of those that limits bind.
     pub fn describe(&self) -> String {
         Vec::from_iter(self.bound.iter().map(|it| it.display().to_string())).join(", ")

@@ -158,7 +158,7 @@ impl Runner {
                 tracing::warn!(volume_id = %id, "cannot adopt its mounts: {error}");
             }
         };
-        drop(self.queue.run(&job, Some(Instant::now() + LIST_TIMEOUT), adopt).await);
+        drop(self.enqueue(&job, Some(Instant::now() + LIST_TIMEOUT), adopt).await);
     }
 
     fn start_or_join_check(

@@ -140,5 +140,5 @@ pub(super) async fn run_unless_stuck<T: Clone + Send + Sync + 'static>(
     }
     let (job, worker, id) = (Job::internal(operation, id), Arc::clone(runner), id.clone());
     let deadline = Instant::now() + VOLUME_TIMEOUT;
-    runner.queue.run(&job, Some(deadline), move |_| work(worker.volumes.get(&id))).await.ok()
+    runner.enqueue(&job, Some(deadline), move |_| work(worker.volumes.get(&id))).await.ok()
 }

@@ -8,14 +8,18 @@
 //!
 //! A call that gives up while it waits for the lock leaves no trace. Work that has started keeps
 //! the lock until it ends, whether or not anyone still waits for it.
+//!
+//! A burst of calls takes turns for a few threads. Work that turns out slow gives up its turn and
+//! keeps its thread, so a hung volume holds up no other. Each pool, and the disks, have their own turns.
 
 use std::any::Any;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::sync::{OwnedMutexGuard, watch};
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::{OwnedMutexGuard, Semaphore, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::backing::Progress;
 use crate::id::VolumeId;
@@ -23,6 +27,8 @@ use crate::lock;
 
 const MAX_WAITERS: usize = 8;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
+const TURNS: usize = 24;
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -70,7 +76,11 @@ pub struct Running {
 }
 
 #[derive(Default)]
-pub struct Queue(Arc<VolumeQueues>);
+pub struct Queue {
+    volumes: Arc<VolumeQueues>,
+    /// By the pool's name. The disks have none.
+    turns: Mutex<HashMap<Option<String>, Arc<Semaphore>>>,
+}
 
 type VolumeQueues = Mutex<HashMap<VolumeId, VolumeQueue>>;
 
@@ -95,12 +105,13 @@ impl Queue {
     pub async fn run<T: Clone + Send + Sync + 'static>(
         &self,
         job: &Job,
+        pool: Option<String>,
         deadline: Option<Instant>,
         work: impl FnOnce(&Progress) -> T + Send + 'static,
     ) -> Result<T, Error> {
         let running = match self.joinable(job) {
             Some(running) => running,
-            None => self.start(job, deadline, work).await?,
+            None => self.start(job, pool, deadline, work).await?,
         };
         let mut result = running.result.clone();
         let finished = result.wait_for(Option::is_some);
@@ -116,7 +127,7 @@ impl Queue {
 
     /// The operation that holds the volume's lock.
     pub fn running_on(&self, id: &VolumeId) -> Option<Arc<Running>> {
-        lock(&self.0).get(id)?.running.clone()
+        lock(&self.volumes).get(id)?.running.clone()
     }
 
     /// For the work that holds the volume's lock, once it has no more need of any of its locks.
@@ -131,7 +142,7 @@ impl Queue {
         let own = |(id, queue): (&VolumeId, &VolumeQueue)| {
             queue.running.clone().filter(|it| it.job.id == *id)
         };
-        let mut all: Vec<_> = lock(&self.0).iter().filter_map(own).collect();
+        let mut all: Vec<_> = lock(&self.volumes).iter().filter_map(own).collect();
         all.sort_by_key(|running| running.started);
         all
     }
@@ -139,7 +150,7 @@ impl Queue {
     /// The running job, if it is identical and no other call is queued. Otherwise a stage could join
     /// an earlier stage, return OK, and then be undone by a queued unstage.
     fn joinable(&self, job: &Job) -> Option<Arc<Running>> {
-        let queues = lock(&self.0);
+        let queues = lock(&self.volumes);
         let running = queues.get(&job.id).filter(|queue| queue.slots == 1)?.running.as_ref()?;
         let same = running.job.operation == job.operation && running.job.request == job.request;
         same.then(|| Arc::clone(running))
@@ -148,6 +159,7 @@ impl Queue {
     async fn start<T: Send + Sync + 'static>(
         &self,
         job: &Job,
+        pool: Option<String>,
         deadline: Option<Instant>,
         work: impl FnOnce(&Progress) -> T + Send + 'static,
     ) -> Result<Arc<Running>, Error> {
@@ -166,14 +178,21 @@ impl Queue {
             slots: Arc::downgrade(&slots),
         });
         for slot in &*lock(&slots) {
-            lock(&self.0).entry(slot.id.clone()).or_default().running = Some(Arc::clone(&running));
+            lock(&self.volumes).entry(slot.id.clone()).or_default().running =
+                Some(Arc::clone(&running));
         }
         let working = Arc::clone(&running);
-        tokio::task::spawn_blocking(move || {
+        let work = move || {
             let result = work(&working.progress);
             // This comes first, so that a call made after the answer does not join work that is over.
             drop(slots);
             finish.send_replace(Some(Arc::new(result)));
+        };
+        let new_turns = || Arc::new(Semaphore::new(TURNS));
+        let turns = Arc::clone(lock(&self.turns).entry(pool).or_insert_with(new_turns));
+        tokio::spawn(async move {
+            let _turn = turns.acquire().await;
+            drop(timeout(LONGEST_TURN, spawn_blocking(work)).await);
         });
         Ok(running)
     }
@@ -193,11 +212,11 @@ impl Queue {
     }
 
     fn lock_if_free(&self, id: &VolumeId) -> Option<QueueSlot> {
-        let mut queues = lock(&self.0);
+        let mut queues = lock(&self.volumes);
         let queue = queues.entry(id.clone()).or_default();
         let volume_lock = Some(Arc::clone(&queue.volume_lock).try_lock_owned().ok()?);
         queue.slots += 1;
-        Some(QueueSlot { queues: Arc::clone(&self.0), id: id.clone(), volume_lock })
+        Some(QueueSlot { queues: Arc::clone(&self.volumes), id: id.clone(), volume_lock })
     }
 
     async fn lock_volume(&self, id: &VolumeId, deadline: Instant) -> Result<QueueSlot, Error> {
@@ -206,12 +225,13 @@ impl Queue {
             Error::Busy { id: id.clone(), operation }
         };
         let (volume_lock, slots) = {
-            let mut queues = lock(&self.0);
+            let mut queues = lock(&self.volumes);
             let queue = queues.entry(id.clone()).or_default();
             queue.slots += 1;
             (Arc::clone(&queue.volume_lock), queue.slots)
         };
-        let mut slot = QueueSlot { queues: Arc::clone(&self.0), id: id.clone(), volume_lock: None };
+        let mut slot =
+            QueueSlot { queues: Arc::clone(&self.volumes), id: id.clone(), volume_lock: None };
         if slots > MAX_WAITERS + 1 {
             return Err(busy());
         }
@@ -251,43 +271,67 @@ mod tests {
         let queue = Queue::default();
         let (release, held) = mpsc::channel();
         let now = || Some(Instant::now());
-        let first = queue.run(&job("a", 1), now(), move |_| held.recv().unwrap()).await;
+        let first = queue.run(&job("a", 1), None, now(), move |_| held.recv().unwrap()).await;
         assert!(matches!(first, Err(Error::StillRunning("stage"))));
 
-        let other = queue.run(&job("a", 2), now(), |_| 2).await;
+        let other = queue.run(&job("a", 2), None, now(), |_| 2).await;
         assert!(matches!(other, Err(Error::Busy { .. })));
         let copy = Job { others: vec![VolumeId::new("a")], ..job("b", 1) };
-        assert!(matches!(queue.run(&copy, now(), |_| 3).await, Err(Error::Busy { .. })));
-        assert_eq!(queue.run(&job("b", 1), None, |_| 4).await.unwrap(), 4);
+        assert!(matches!(queue.run(&copy, None, now(), |_| 3).await, Err(Error::Busy { .. })));
+        assert_eq!(queue.run(&job("b", 1), None, None, |_| 4).await.unwrap(), 4);
 
         let (same, next) = (job("a", 1), job("a", 2));
         let (joined, waited, behind, _) = tokio::join!(
             biased;
-            queue.run(&same, None, |_| 5),
-            queue.run(&next, None, |_| 6),
-            queue.run(&same, None, |_| 7),
+            queue.run(&same, None, None, |_| 5),
+            queue.run(&next, None, None, |_| 6),
+            queue.run(&same, None, None, |_| 7),
             async { release.send(1) }
         );
         assert_eq!([joined.unwrap(), waited.unwrap(), behind.unwrap()], [1, 6, 7]);
-        assert!(lock(&queue.0).is_empty());
+        assert!(lock(&queue.volumes).is_empty());
     }
 
     #[tokio::test]
     async fn a_job_that_waits_for_one_of_its_volumes_keeps_nobody_from_the_others() {
         let queue = Queue::default();
         let (release, held) = mpsc::channel();
-        drop(queue.run(&job("c", 1), Some(Instant::now()), move |_| held.recv().unwrap()).await);
+        drop(
+            queue
+                .run(&job("c", 1), None, Some(Instant::now()), move |_| held.recv().unwrap())
+                .await,
+        );
         let group = Job { others: ["a", "c"].map(VolumeId::new).into(), ..job("b", 1) };
         let meanwhile = async {
             let results = [
-                queue.run(&job("a", 1), None, |_| 2).await,
-                queue.run(&job("b", 2), None, |_| 3).await,
+                queue.run(&job("a", 1), None, None, |_| 2).await,
+                queue.run(&job("b", 2), None, None, |_| 3).await,
             ];
             release.send(0).unwrap();
             results.map(Result::unwrap)
         };
-        let (waited, others) = tokio::join!(biased; queue.run(&group, None, |_| 1), meanwhile);
+        let (waited, others) =
+            tokio::join!(biased; queue.run(&group, None, None, |_| 1), meanwhile);
         assert_eq!((waited.unwrap(), others), (1, [2, 3]));
-        assert!(lock(&queue.0).is_empty());
+        assert!(lock(&queue.volumes).is_empty());
+    }
+
+    #[tokio::test]
+    async fn work_that_hangs_in_every_turn_holds_up_no_other_pool_and_its_own_only_for_a_while() {
+        let queue = Queue::default();
+        let hung = Arc::new(std::sync::Barrier::new(2 * TURNS + 1));
+        for index in 0..2 * TURNS {
+            let (hung, job) = (Arc::clone(&hung), job(&index.to_string(), 1));
+            drop(
+                queue.run(&job, None, Some(Instant::now()), move |_| hung.wait().is_leader()).await,
+            );
+        }
+        let (own, other) = (job("own", 1), job("other", 1));
+        let own = queue.run(&own, None, None, |_| Instant::now());
+        let other = queue.run(&other, Some("fast".into()), None, |_| Instant::now());
+        let (own, other) = tokio::join!(biased; own, other);
+        assert!(other.unwrap() < own.unwrap());
+        assert_eq!(queue.running().len(), 2 * TURNS);
+        hung.wait();
     }
 }

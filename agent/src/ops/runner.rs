@@ -71,7 +71,7 @@ impl Runner {
                 }
                 result.map_err(Arc::new)
             };
-            let error = match self.queue.run(job, deadline, attempt).await {
+            let error = match self.enqueue(job, deadline, attempt).await {
                 Ok(Err(error)) if may_wait && error.awaits_device() => error,
                 Ok(result) => break result.map_err(CallError::Failed),
                 Err(error) => break Err(CallError::Queue(error)),
@@ -88,6 +88,18 @@ impl Runner {
             }
         };
         (result, waited)
+    }
+
+    /// Runs `work` once, with the job's locks held.
+    pub(super) async fn enqueue<T: Clone + Send + Sync + 'static>(
+        &self,
+        job: &Job,
+        deadline: Option<Instant>,
+        work: impl FnOnce(&Progress) -> T + Send + 'static,
+    ) -> Result<T, queue::Error> {
+        // A new copy is in no pool yet, and its source is.
+        let pool = self.volumes.get(job.others.first().unwrap_or(&job.id)).pool_name();
+        self.queue.run(job, pool, deadline, work).await
     }
 
     fn volume_for<'a>(&'a self, operation: &str, id: &'a VolumeId) -> Result<Volume<'a>, Error> {

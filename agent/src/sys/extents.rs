@@ -62,12 +62,17 @@ pub fn next(file: &File, from: u64) -> io::Result<Option<Range<u64>>> {
 
 /// The first extents that overlap `bytes`, once the file has been synced.
 pub fn map(file: &File, bytes: Range<u64>) -> io::Result<Vec<Extent>> {
+    map_at_most(MAX_EXTENTS, file, bytes)
+}
+
+/// As [`map`], but no more than `count` of them.
+pub fn map_at_most(count: usize, file: &File, bytes: Range<u64>) -> io::Result<Vec<Extent>> {
     let mut map = ExtentMap {
         start: bytes.start,
         length: bytes.end - bytes.start,
         flags: FIEMAP_FLAG_SYNC,
         mapped: 0,
-        room: MAX_EXTENTS as u32,
+        room: count.min(MAX_EXTENTS) as u32,
         _reserved: 0,
         extents: [Extent::default(); MAX_EXTENTS],
     };

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::ptr;
 
-use linux_raw_sys::ioctl::{EXT4_IOC_RESIZE_FS, FIFREEZE, FITHAW, FITRIM};
+use linux_raw_sys::ioctl::{EXT4_IOC_RESIZE_FS, FICLONERANGE, FIFREEZE, FITHAW, FITRIM};
 use rustix::ioctl::opcode;
 use rustix::mount::MountAttrFlags;
 
@@ -35,6 +35,15 @@ pub fn trim(dir: &File, bytes: Range<u64>) -> io::Result<()> {
     let mut range = [bytes.start, bytes.end - bytes.start, 0];
     // SAFETY: FITRIM reads and updates one `fstrim_range`.
     unsafe { ioctl(dir.as_fd(), FITRIM, &raw mut range) }.map(drop)
+}
+
+/// Makes these bytes of `to` share the blocks of the same bytes of `from`, and have its holes.
+pub fn clone_range(to: &File, from: &File, bytes: Range<u64>) -> io::Result<()> {
+    // `struct file_clone_range`: the source, the offset there, the length, and the offset here.
+    let source = from.as_raw_fd().cast_unsigned().into();
+    let mut range = [source, bytes.start, bytes.end - bytes.start, bytes.start];
+    // SAFETY: FICLONERANGE reads one `file_clone_range`.
+    unsafe { ioctl(to.as_fd(), FICLONERANGE, &raw mut range) }.map(drop)
 }
 
 pub fn ext_grow(dir: &File, mut blocks: u64) -> io::Result<()> {

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Error;
 use super::copy::CopyRequest;
+use super::member::Member;
 use crate::backing::{self, COPY_SAMPLE_BYTES};
 use crate::device::{BlockDevice, DeviceInstance};
 use crate::id::VolumeId;
@@ -53,6 +54,8 @@ struct CopyConditions {
     limit_seconds: f64,
     data_bytes: u64,
     shares_blocks: bool,
+    #[serde(default)]
+    is_live: bool,
 }
 
 impl CopyConditions {
@@ -61,6 +64,7 @@ impl CopyConditions {
         self.limit_seconds > earlier.limit_seconds
             || self.data_bytes < earlier.data_bytes / 4 * 3
             || self.shares_blocks && !earlier.shares_blocks
+            || self.is_live && !earlier.is_live
     }
 }
 
@@ -72,6 +76,26 @@ struct FailedCopy {
 
 impl store::Format for FailedCopy {
     const VERSION: u32 = 1;
+}
+
+impl CopyAttempt {
+    /// Fails unless a live copy's next round is likely to end within the freeze.
+    pub(super) fn check_round_fits(&self, last_round: Duration) -> Result<(), Error> {
+        match last_round > self.limit {
+            true => Err(self.record_failure(Error::WrittenTooFast {
+                round_seconds: last_round.as_secs_f64(),
+                limit_seconds: self.limit.as_secs_f64(),
+            })),
+            false => Ok(()),
+        }
+    }
+
+    fn record_failure(&self, error: Error) -> Error {
+        let failed = FailedCopy { conditions: self.conditions, error: error.to_string() };
+        let made = self.path.parent().map_or(Ok(()), |dir| store::make_folder(dir, 0o700));
+        let recorded = made.and_then(|()| store::write(&self.path, &failed, Durability::Volatile));
+        recorded.map_or_else(Error::from, |()| error)
+    }
 }
 
 pub struct Freezer {
@@ -107,23 +131,32 @@ impl Freezer {
         self.wake.notify_all();
     }
 
-    /// Fails if the copies together would outlast the freeze's `limit`, or have failed before.
+    pub(super) fn is_stopping(&self) -> bool {
+        *lock(&self.stopping)
+    }
+
+    /// Fails if the copies have failed before or, unless they are live, would together outlast the
+    /// freeze. `None` if nothing is mounted.
     pub(super) fn check_copy_can_succeed(
         &self,
         copy_id: &VolumeId,
-        copies: &[CopyRequest<'_>],
-        limit: Duration,
-    ) -> Result<CopyAttempt, Error> {
+        members: &[Member<'_>],
+        is_live: bool,
+    ) -> Result<Option<CopyAttempt>, Error> {
+        let mounted = members.iter().filter(|it| it.mount.is_some());
+        let pools = mounted.filter_map(|it| it.request.volume.named_pool);
+        let Some(limit) = pools.map(|pool| pool.freeze_limit).min() else { return Ok(None) };
         let sum_of_data = |copies: &[CopyRequest<'_>]| -> Result<u64, Failure> {
             copies.iter().map(|it| it.source.data_bytes()).sum()
         };
         let (cloned, copied): (Vec<_>, Vec<_>) =
-            copies.iter().copied().partition(|it| it.draft.shares_blocks());
+            members.iter().map(|it| it.request).partition(|it| it.draft.shares_blocks());
         let (limit_seconds, data_bytes) = (limit.as_secs_f64(), sum_of_data(&copied)?);
         let conditions = CopyConditions {
             limit_seconds,
             data_bytes: data_bytes + sum_of_data(&cloned)?,
             shares_blocks: copied.is_empty(),
+            is_live,
         };
         let path = self.failed_path(copy_id);
         if let Some(failed) = store::read::<FailedCopy>(&path)?
@@ -131,7 +164,10 @@ impl Freezer {
         {
             return Err(Error::CopyFailedBefore(failed.error));
         }
-        if data_bytes > COPY_SAMPLE_BYTES && data_bytes as f64 > limit_seconds * MIN_COPY_RATE {
+        if !is_live
+            && data_bytes > COPY_SAMPLE_BYTES
+            && data_bytes as f64 > limit_seconds * MIN_COPY_RATE
+        {
             let estimates = copied.iter().map(|it| it.draft.estimate_copy_time(it.source));
             let needed = estimates.sum::<Result<Duration, _>>()?;
             if needed > limit * ESTIMATE_MARGIN {
@@ -142,7 +178,7 @@ impl Freezer {
                 });
             }
         }
-        Ok(CopyAttempt { path, limit, conditions })
+        Ok(Some(CopyAttempt { path, limit, conditions }))
     }
 
     /// Drops the record of a failed copy into `id`.
@@ -160,7 +196,7 @@ impl Freezer {
         attempt: &CopyAttempt,
         copy: impl FnOnce(&dyn Fn() -> bool) -> Result<(), Error>,
     ) -> Result<bool, Error> {
-        if *lock(&self.stopping) {
+        if self.is_stopping() {
             return Err(Error::Stopping);
         }
         let path = self.dir.join(format!("{}.json", id.file_name()));
@@ -209,17 +245,14 @@ impl Freezer {
         store::remove(&path, Durability::Volatile)?;
 
         let error = match result {
-            _ if !in_time && *lock(&self.stopping) => return Err(Error::Stopping),
+            _ if !in_time && self.is_stopping() => return Err(Error::Stopping),
             _ if !in_time => Error::FreezeExpired(attempt.limit.as_secs_f64()),
             Ok(()) if !was_frozen => return Err(Error::Torn),
             Err(error @ Error::Backing(backing::Error::System(_))) => error,
             // A lack of space needs no record: the next attempt is refused before its freeze.
             result => return result.map(|()| true),
         };
-        let failed = FailedCopy { conditions: attempt.conditions, error: error.to_string() };
-        store::make_folder(&self.failed_dir, 0o700)?;
-        store::write(&attempt.path, &failed, Durability::Volatile)?;
-        Err(error)
+        Err(attempt.record_failure(error))
     }
 
     fn failed_path(&self, id: &VolumeId) -> PathBuf {

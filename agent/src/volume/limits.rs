@@ -79,6 +79,11 @@ pub fn lift(staged: Option<&Staged>) -> Option<Lifted> {
     Some(Lifted(staged.clone()))
 }
 
+/// Whether a volume's limits hold for the agent's own reads of it too.
+pub(super) fn bind_the_agent() -> bool {
+    Cgroups::find().is_ok_and(|it| it.bind_services())
+}
+
 pub struct Lifted(Staged);
 
 impl Drop for Lifted {

@@ -15,6 +15,8 @@ pub mod health;
 pub mod holders;
 pub mod host_use;
 pub mod limits;
+mod live_copy;
+mod member;
 pub mod mounts;
 mod outcome;
 pub mod prepare;
@@ -45,6 +47,7 @@ pub use trim_log::SpaceUse;
 use self::exports::Exports;
 use self::fsck::FailedRepairs;
 use self::groups::UnfinishedGroups;
+use self::live_copy::FailedLiveCopies;
 use self::trim_log::TrimLog;
 use crate::backing::{self, Backing, Backings, NamedPool, Pool};
 use crate::id::{Kind, VolumeId};
@@ -72,6 +75,7 @@ pub struct Volumes {
     pub exports: Exports,
     pub unfinished_groups: UnfinishedGroups,
     failed_repairs: FailedRepairs,
+    failed_live_copies: FailedLiveCopies,
 }
 
 /// One volume or snapshot, which need not exist. This is what an operation works on.
@@ -99,6 +103,7 @@ impl Volumes {
             exports: Exports::default(),
             unfinished_groups: UnfinishedGroups::open(&settings.state_dir),
             failed_repairs: FailedRepairs::default(),
+            failed_live_copies: FailedLiveCopies::default(),
             settings,
             registry,
             roots,

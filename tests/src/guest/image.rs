@@ -55,7 +55,7 @@ pub(super) fn make_disks(dir: &Path, extra: Option<&Path>) {
 
     let lab = tempfile::tempdir_in(dir).unwrap();
     fs::rename(package("deb", lab.path()), lab.path().join("blockagent.deb")).unwrap();
-    for program in ["guest-relay", "guest-racing-writer"] {
+    for program in ["guest-relay", "guest-racing-writer", "guest-ledger"] {
         fs::copy(built_program(program), lab.path().join(program)).unwrap();
     }
     pack(lab.path(), &dir.join("lab.img"));

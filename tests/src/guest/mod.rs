@@ -61,7 +61,7 @@ const PIN_TRACEPOINTS: &str = "cd /sys/kernel/tracing
     [ -d instances ] || { mount -t tracefs tracefs .; cd \"$PWD\"; }
     for instance in instances/pin1 instances/pin2; do
         mkdir $instance; echo 0 >$instance/tracing_on
-        echo block_rq_complete block_bio_queue block_bio_complete >$instance/set_event
+        echo block_rq_issue block_rq_complete block_bio_queue block_bio_complete >$instance/set_event
     done";
 
 pub struct Machine {

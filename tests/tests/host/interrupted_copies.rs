@@ -50,6 +50,11 @@ impl CopyPause {
     }
 }
 
+/// It makes no live copies, so its filesystems are frozen for the whole of each.
+pub fn one_pass_node(pool: Pool) -> NodeBuilder {
+    Node::builder().pool(pool, 2 * GIB).set("metrics.trace_latency", false)
+}
+
 /// A snapshot of 24 MiB of raw data, whose source is gone.
 fn orphaned_snapshot(node: &Node) -> String {
     let origin = volume_with_data(node, Access::Block, &data::noise(1, 24 * MIB));
@@ -134,7 +139,7 @@ fn a_copy_that_fills_the_pool_gives_its_space_back(pool: Pool) {
 
 for_each_pool!(a_raw_volume_written_during_its_copy_never_gives_a_torn_snapshot);
 fn a_raw_volume_written_during_its_copy_never_gives_a_torn_snapshot(pool: Pool) {
-    let node = node_with_pool(pool);
+    let node = one_pass_node(pool).start();
     let origin = volume_with_data(&node, Access::Block, &data::noise(1, 24 * MIB));
     let rewritten = data::noise(2, 24 * MIB);
     let mut result = CopyPause::new(&node, pool, "snap", "moment")
@@ -159,7 +164,7 @@ pub fn assert_write_passes(volume: &Volume) {
 
 for_each_pool!(a_copy_that_outlasts_the_freezes_bound_is_thawed_discarded_and_refused);
 fn a_copy_that_outlasts_the_freezes_bound_is_thawed_discarded_and_refused(pool: Pool) {
-    let node = Node::builder().pool(pool, GIB).set("pool.freeze_seconds", 1).start();
+    let node = one_pass_node(pool).set("pool.freeze_seconds", 1).start();
     let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
     // At its first call, since the bound may pass before a second.
     CopyPause::at(
@@ -176,7 +181,7 @@ fn a_copy_that_outlasts_the_freezes_bound_is_thawed_discarded_and_refused(pool: 
 
 for_each_pool!(a_filesystem_left_frozen_by_a_dead_agent_is_thawed_when_the_service_stops_or_starts);
 fn a_filesystem_left_frozen_by_a_dead_agent_is_thawed_when_the_service_stops_or_starts(pool: Pool) {
-    let node = node_with_pool(pool);
+    let node = one_pass_node(pool).start();
     let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
     let die_frozen = || {
         CopyPause::new(&node, pool, "snap", "moment")
@@ -210,7 +215,7 @@ fn a_filesystem_left_frozen_by_a_dead_agent_is_thawed_when_the_service_stops_or_
 
 #[test]
 fn an_agent_that_is_stopped_during_a_copy_thaws_the_source() {
-    let node = node_with_pool(Pool::Ext4);
+    let node = one_pass_node(Pool::Ext4).start();
     let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
     let stop = || {
         node.signal_agent(Signal::TERM);

@@ -28,6 +28,7 @@ mod io_limits;
 mod latency;
 mod life_cycle;
 mod limits;
+mod live_copies;
 mod model;
 mod monitoring;
 mod mount_options;

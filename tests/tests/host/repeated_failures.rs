@@ -4,11 +4,11 @@ use std::fs;
 
 use blockagent_tests::*;
 
-use crate::interrupted_copies::{CopyPause, assert_write_passes};
+use crate::interrupted_copies::{CopyPause, assert_write_passes, one_pass_node};
 use crate::snapshots::volume_with_data;
 
 /// How often `call` makes the agent freeze a filesystem.
-fn freezes(node: &Node, call: impl FnOnce()) -> usize {
+pub fn freezes(node: &Node, call: impl FnOnce()) -> usize {
     let trace = node.trace_agent("-e ioctl");
     call();
     trace.finish().matches("FIFREEZE").count()
@@ -16,10 +16,10 @@ fn freezes(node: &Node, call: impl FnOnce()) -> usize {
 
 #[test]
 fn a_copy_that_cannot_fit_in_the_freeze_is_refused_without_one() {
-    let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 0.001).start();
+    let node = one_pass_node(Pool::Ext4).set("pool.freeze_seconds", 0.001).start();
     let origin = volume_with_data(&node, Access::XFS, &data::noise(1, MIB).repeat(128));
     let refused = || {
-        let words = ["would take about", "not begun", "freeze_seconds"];
+        let words = ["trace_latency is off", "would take about", "not begun", "freeze_seconds"];
         origin.snapshot("moment").refused(Code::FailedPrecondition, &words);
         let clone = node.local().create_from(Source::Volume(&origin.id), "clone", 0, Access::XFS);
         clone.refused(Code::FailedPrecondition, &words);
@@ -36,7 +36,7 @@ cases!(a_copy_that_outlasted_its_freeze_gets_another_only_once_it_is_more_likely
 fn a_copy_that_outlasted_its_freeze_gets_another_only_once_it_is_more_likely_to_fit(
     raise_limit: bool,
 ) {
-    let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 5).start();
+    let node = one_pass_node(Pool::Ext4).set("pool.freeze_seconds", 5).start();
     let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
     CopyPause::at(&node, ("pwrite64", 1), "snap", "moment")
         .during(|| origin.snapshot("moment"), || assert_write_passes(&origin))

@@ -10,13 +10,14 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::error::{ImageError, write_error};
 use super::space::{Reservation, SpaceNeeded};
-use super::{ImagePool, btrfs, image};
+use super::{ImagePool, btrfs, image, reflink};
 use crate::backing::copy::{self, Target};
 use crate::backing::{
-    Backing, Contents, Draft, Error, Pool, PoolEntry, Progress, Purpose, Record, Source,
+    Backing, Contents, Draft, Error, Pool, PoolEntry, Progress, Purpose, Record, Source, recopy,
 };
 use crate::crash;
 use crate::id::VolumeId;
+use crate::latency::DirtyMap;
 use crate::store::{self, Durability};
 
 pub struct ImageDraft<'a> {
@@ -112,12 +113,20 @@ impl ImagePool {
 }
 
 pub(super) fn target(file: &File) -> Target<'_> {
-    Target { file, write_error: |error| write_error(error, 0) }
+    Target { file, is_sparse: true, write_error: |error| write_error(error, 0) }
 }
 
 impl ImageDraft<'_> {
     fn image(&self) -> &File {
         self.image.as_ref().expect("a draft has its image until it drops")
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target { is_sparse: !self.record.preallocated, ..target(self.image()) }
+    }
+
+    fn before_writing(&self, bytes: u64, may_continue: &dyn Fn() -> bool) -> Result<(), Error> {
+        if may_continue() { self.check_room(bytes) } else { Err(Error::CopyStopped) }
     }
 }
 
@@ -138,13 +147,46 @@ impl Draft for ImageDraft<'_> {
             crash::point("pool.copying");
             return Ok(());
         }
-        copy::copy_data(source, target(self.image()), progress, &|chunk| {
+        copy::copy_data(source, self.target(), progress, &|chunk| {
             crash::point("pool.copying");
-            if !may_continue() {
-                return Err(Error::CopyStopped);
-            }
-            self.check_room(chunk.end - chunk.start)
+            self.before_writing(chunk.end - chunk.start, may_continue)
         })
+    }
+
+    fn is_copied_at_once(&self, source: &Source) -> bool {
+        self.shares_blocks && reflink::is_one_piece(&source.file)
+    }
+
+    fn copy_live(
+        &self,
+        source: &Source,
+        progress: &Progress,
+        may_continue: &dyn Fn() -> bool,
+    ) -> Result<(), Error> {
+        let whole = std::iter::once(0..source.entry.size);
+        match self.shares_blocks {
+            true => reflink::clone_ranges(&source.file, self.image(), whole, may_continue),
+            false => self.copy_from(source, progress, may_continue),
+        }
+    }
+
+    fn copy_again(
+        &self,
+        source: &Source,
+        dirty: &DirtyMap,
+        may_continue: &dyn Fn() -> bool,
+    ) -> Result<(), Error> {
+        let before_batch = |bytes| self.before_writing(bytes, may_continue);
+        match self.shares_blocks {
+            true => reflink::clone_ranges(&source.file, self.image(), dirty.ranges(), may_continue),
+            false => recopy::copy_again(source, self.target(), dirty, &before_batch),
+        }
+    }
+
+    fn clear(&self) -> Result<(), Error> {
+        let size = self.image().metadata().map_err(|error| write_error(error, 0))?.len();
+        self.image().set_len(0).map_err(|error| write_error(error, 0))?;
+        image::resize(self.image(), size, self.record.preallocated)
     }
 
     fn estimate_copy_time(&self, source: &Source) -> Result<Duration, Error> {

@@ -16,6 +16,7 @@ mod image;
 mod loops;
 mod on_disks;
 mod pool;
+mod reflink;
 mod remove;
 mod space;
 mod writers;

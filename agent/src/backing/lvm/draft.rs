@@ -10,9 +10,10 @@ use super::zero::zero_ranges;
 use super::{LvmPool, replacement, tags};
 use crate::backing::copy::{self, Target};
 use crate::backing::group::{Allocation, Change, View};
-use crate::backing::{Draft, Error, PoolEntry, Progress, Purpose, Record, Source};
+use crate::backing::{Draft, Error, PoolEntry, Progress, Purpose, Record, Source, recopy};
 use crate::device::BlockDevice;
 use crate::id::VolumeId;
+use crate::latency::DirtyMap;
 use crate::sys::Failure;
 use crate::{crash, lock};
 
@@ -111,8 +112,7 @@ impl Draft for LvmDraft<'_> {
         progress: &Progress,
         may_continue: &dyn Fn() -> bool,
     ) -> Result<(), Error> {
-        let write_error = |error| Failure::new("write the copy", error).into();
-        copy::copy_data(source, Target { file: self.file(), write_error }, progress, &|chunk| {
+        copy::copy_data(source, self.target(), progress, &|chunk| {
             crash::point("lvm.copying");
             let written = &mut *self.written.borrow_mut();
             match written.last_mut() {
@@ -122,6 +122,38 @@ impl Draft for LvmDraft<'_> {
             }
             Ok(())
         })
+    }
+
+    fn is_copied_at_once(&self, _: &Source) -> bool {
+        false
+    }
+
+    fn copy_live(
+        &self,
+        source: &Source,
+        progress: &Progress,
+        may_continue: &dyn Fn() -> bool,
+    ) -> Result<(), Error> {
+        self.copy_from(source, progress, may_continue)
+    }
+
+    fn copy_again(
+        &self,
+        source: &Source,
+        dirty: &DirtyMap,
+        may_continue: &dyn Fn() -> bool,
+    ) -> Result<(), Error> {
+        // An image's holes were not written at first, and may have been filled since.
+        self.written.replace(Vec::from_iter(std::iter::once(0..source.entry.size)));
+        let before_batch = |_| may_continue().then_some(()).ok_or(Error::CopyStopped);
+        recopy::copy_again(source, self.target(), dirty, &before_batch)
+    }
+
+    fn clear(&self) -> Result<(), Error> {
+        let written = self.written.borrow().clone();
+        self.device.iter().try_for_each(|device| zero_ranges(device, written.clone()))?;
+        self.written.take();
+        Ok(())
     }
 
     /// It only reads, since the copy would not overwrite a sample with zeros.
@@ -188,6 +220,11 @@ impl LvmDraft<'_> {
 
     fn file(&self) -> &File {
         &self.device.as_ref().expect("a draft that gets data has its device").file
+    }
+
+    fn target(&self) -> Target<'_> {
+        let write_error = |error| Failure::new("write the copy", error).into();
+        Target { file: self.file(), is_sparse: false, write_error }
     }
 
     /// Gives the extents of a copy that has hardly begun back as zeroed. Otherwise each retry of a

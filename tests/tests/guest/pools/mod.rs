@@ -4,6 +4,7 @@ mod backup;
 mod every_type;
 mod intake;
 mod latency;
+mod live_copies;
 mod logical_volumes;
 mod loss;
 mod zeroing;
