@@ -1,4 +1,4 @@
-# make demo    takes a volume through its life
+# make demo    shows growth, a live snapshot, a backup and a refusal to format
 # make test    runs the linters and the unit, host and guest tests; docs/contributing.md has the other targets
 # make bench   measures a release build; BENCH holds its flags, such as --help
 #

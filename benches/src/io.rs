@@ -7,10 +7,10 @@ use blockagent_tests::{Access, Disk, MIB, data};
 
 use crate::Scale;
 use crate::report::Report;
-use crate::report::Target::{self, AtLeast, AtMost};
+use crate::report::Target::{self, AtLeast};
 use crate::samples::{Estimate, Samples};
 
-const WORKLOADS: [(&str, &str); 4] = [
+pub const WORKLOADS: [(&str, &str); 4] = [
     ("4 KiB random reads", "--rw=randread --bs=4k --iodepth=32"),
     ("4 KiB random writes", "--rw=randwrite --bs=4k --iodepth=32"),
     ("1 MiB sequential reads", "--rw=read --bs=1m --iodepth=4"),
@@ -74,14 +74,14 @@ pub fn run(scale: Scale, report: &mut Report) {
         if load.contains("4k") {
             let Estimate { median, low, high } = traced.paired_with(untraced);
             let [median, low, high] = [median, high, low].map(|kept| 100.0 * (1.0 - kept));
-            let what = format!("{name}: cost of tracing");
-            report.estimate(&what, Estimate { median, low, high }, AtMost(3.0, "%"));
+            let what = format!("{name}: IOPS lost to tracing");
+            report.estimate(&what, Estimate { median, low, high }, Target::None("%"));
         }
     }
 }
 
 /// Returns the IOPS.
-fn fio(path: &Path, load: &str, milliseconds: usize) -> f64 {
+pub fn fio(path: &Path, load: &str, milliseconds: usize) -> f64 {
     let fixed = "fio --name=bench --direct=1 --ioengine=libaio --time_based --output-format=json";
     let results =
         try_run(&format!("{fixed} {load} --runtime={milliseconds}ms --filename"), path).json();

@@ -17,6 +17,7 @@ mod pools;
 mod report;
 mod samples;
 mod staging;
+mod tracing_cost;
 
 use std::path::PathBuf;
 
@@ -64,6 +65,7 @@ enum Bench {
     /// Needs 45 GiB in /var/tmp
     Backup,
     Io,
+    TracingCost,
     Footprint,
     Crowd,
     Growth,
@@ -117,6 +119,7 @@ fn main() {
             Bench::Crowd => crowd::run,
             Bench::Backup => backup::run,
             Bench::Io => io::run,
+            Bench::TracingCost => tracing_cost::run,
             Bench::Footprint => footprint::run,
             Bench::Growth => growth::run,
         };

@@ -5,15 +5,17 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::{Backing, Error, PoolEntry, Purpose, Record, Space};
 use crate::check::Check;
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::VolumeId;
 use crate::latency::DirtyMap;
+use crate::lock;
 use crate::sys::{Failure, IoContext, extents};
 
 /// [`Draft::estimate_copy_time`] copies this much at most.
@@ -280,6 +282,7 @@ impl Features {
 pub struct Progress {
     done: AtomicU64,
     total: AtomicU64,
+    last_advance: Mutex<Option<Instant>>,
 }
 
 impl Progress {
@@ -289,11 +292,16 @@ impl Progress {
         (self.done.load(Relaxed).min(total), total)
     }
 
+    pub fn has_advanced_within(&self, time: Duration) -> bool {
+        lock(&self.last_advance).is_some_and(|last| last.elapsed() <= time)
+    }
+
     pub(super) fn add_to_total(&self, bytes: u64) {
         self.total.fetch_add(bytes, Relaxed);
     }
 
     pub(super) fn advance(&self, bytes: u64) {
         self.done.fetch_add(bytes, Relaxed);
+        *lock(&self.last_advance) = Some(Instant::now());
     }
 }

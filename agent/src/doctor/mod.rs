@@ -172,9 +172,12 @@ fn latency_tracing(volumes: &Volumes) -> Check {
     let name = "latency tracing";
     match &volumes.registry.tracer {
         Tracer::On(_) => Check::passed(name, "the eBPF program is attached"),
-        Tracer::Off => Check::passed(name, "turned off by metrics.trace_latency"),
+        Tracer::Off => {
+            Check::passed(name, "turned off by metrics.trace_latency, so snapshots are not live")
+        }
         Tracer::Unavailable(why) => {
-            let message = format!("{why}, so there are no latency histograms");
+            let message =
+                format!("{why}, so there are no latency histograms, and snapshots are not live");
             Check::failed(name, Severity::Warning, message, why.fix())
         }
     }

@@ -66,12 +66,12 @@ impl Evidence {
 
     fn read(device: &File, direct: &DirectFile, recorded: Option<Intent>) -> io::Result<Self> {
         let primary = read_primary(direct)?;
-        let signatures = signature::find(device, direct)?;
         let marker = marker::read(direct)?;
         if let Some(finished) = primary.filter(|it| !it.in_progress) {
+            let signatures = signature::find_beside_filesystem(device, direct)?;
             return Ok(Self { signatures, marker, contents: Contents::Finished(finished) });
         }
-        let intent = recorded.or(marker);
+        let (signatures, intent) = (signature::find(device, direct)?, recorded.or(marker));
         let mut scan = Scan::read(direct, marker.map(|_| marker::offset(direct.size)), intent)?;
         if let Some(Intent { filesystem, .. }) = intent {
             scan.journal =

@@ -33,6 +33,7 @@ mod signature;
 mod unmounted;
 mod verdict;
 mod xfs;
+mod zfs;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};

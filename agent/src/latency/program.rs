@@ -53,7 +53,8 @@ impl Unavailable {
 /// Attached until it is dropped, or the agent ends.
 pub struct Program {
     pub disks: DiskTable,
-    attached: Vec<OwnedFd>,
+    /// Each attachment, and its program, whose `fdinfo` has the kernel's statistics of it.
+    attached: Vec<[OwnedFd; 2]>,
     /// Those that are not attached yet. A refusal costs only the logical volumes' histograms.
     bio_programs: Result<Vec<OwnedFd>, String>,
 }
@@ -78,7 +79,10 @@ pub fn load() -> Result<(Program, anyhow::Result<WriteTracer>), Unavailable> {
 impl Program {
     fn attach(kernel: &KernelTypes) -> anyhow::Result<Self> {
         let mut object = LinkedObject::new(OBJECT, kernel)?;
-        let attach = |function| anyhow::Ok(bpf::attach(&object.load(function)?)?);
+        let attach = |function| {
+            let program = object.load(function)?;
+            anyhow::Ok([bpf::attach(&program)?, program])
+        };
         let attached = REQUEST_PROGRAMS.into_iter().map(attach).collect::<Result<_, _>>()?;
         let load = |function| object.load(function).map_err(|why| format!("{why:#}"));
         let bio_programs = BIO_PROGRAMS.into_iter().map(load).collect();
@@ -90,8 +94,7 @@ impl Program {
         let waiting =
             self.bio_programs.as_mut().map_err(|why| Unavailable::Refused(why.clone()))?;
         while let Some(program) = waiting.first() {
-            self.attached.push(bpf::attach(program)?);
-            waiting.remove(0);
+            self.attached.push([bpf::attach(program)?, waiting.remove(0)]);
         }
         Ok(())
     }

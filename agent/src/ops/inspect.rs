@@ -25,7 +25,7 @@ const INSPECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// [`SLOW_CHECK`] no longer counts.
 const CHECKS_AT_ONCE: usize = 8;
 const SLOW_CHECK: Duration = Duration::from_millis(10);
-/// An operation that has run for this long is reported as a problem.
+/// An operation that has run for this long is reported as a problem, unless it is still copying.
 const STUCK_AFTER: Duration = Duration::from_secs(120);
 
 /// The health checks that are running now. A finished check's result is not kept.
@@ -196,7 +196,9 @@ impl Runner {
         let mut report = result
             .unwrap_or_else(|| Some(Report::unresponsive(self.volumes.get(id), unrecorded)))?;
         let running = self.queue.running_on(id);
-        let stuck = running.filter(|it| it.started.elapsed() > crash::shortened(STUCK_AFTER));
+        let limit = crash::shortened(STUCK_AFTER);
+        let stuck = running
+            .filter(|it| it.started.elapsed() > limit && !it.progress.has_advanced_within(limit));
         report
             .problems
             .extend(stuck.map(|it| Problem::stuck(it.job.operation, it.started.elapsed())));

@@ -10,7 +10,7 @@
 //! the lock until it ends, whether or not anyone still waits for it.
 //!
 //! A burst of calls takes turns for a few threads. Work that turns out slow gives up its turn and
-//! keeps its thread, so a hung volume holds up no other. Each pool, and the disks, have their own turns.
+//! keeps its thread, so a hung volume holds up no other. Each pool has turns of its own.
 
 use std::any::Any;
 use std::collections::{BTreeSet, HashMap};
@@ -78,7 +78,7 @@ pub struct Running {
 #[derive(Default)]
 pub struct Queue {
     volumes: Arc<VolumeQueues>,
-    /// By the pool's name. The disks have none.
+    /// By the pool's name. The volumes that are in no pool share one entry.
     turns: Mutex<HashMap<Option<String>, Arc<Semaphore>>>,
 }
 

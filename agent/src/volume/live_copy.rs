@@ -88,6 +88,9 @@ pub(super) fn copy(
 
 impl<'a> LiveCopy<'_, 'a> {
     fn run(&self, progress: &Progress, may_continue: &dyn Fn() -> bool) -> Result<(), Error> {
+        let unwatched = self.members.iter().filter(|it| it.storage.is_none());
+        let counts = || Vec::from_iter(unwatched.clone().map(Member::write_count));
+        let counts_before = counts();
         // What comes later is in the maps, and what came before is in the first pass.
         let lifted = lift_limits(self.members);
         self.watched
@@ -116,6 +119,9 @@ impl<'a> LiveCopy<'_, 'a> {
             may_continue,
             &|unfrozen, may_continue| self.copy_until_quiet(unfrozen, may_continue),
         )?;
+        if counts_before.contains(&None) || counts() != counts_before {
+            return Err(Error::Torn);
+        }
         let frozen_ms = self.attempt.as_ref().map_or(0, |_| began.elapsed().as_millis());
         for (Member { request, .. }, _) in &self.watched {
             tracing::info!(volume_id = %request.volume.id, rounds, frozen_ms, "copied live");
@@ -200,7 +206,7 @@ impl<'a> LiveCopy<'_, 'a> {
         let patience = if self.attempt.is_some() { FROZEN_PATIENCE } else { self.patience() };
         repeat_for(patience, may_continue, || {
             // One device's cache may hold a write while a later one to another has reached its storage.
-            if unfrozen.len() > 1 {
+            if self.members.len() > 1 {
                 unfrozen.iter().try_for_each(|it| it.flush_device())?;
             }
             // dm-crypt may have passed on only a part of a write.

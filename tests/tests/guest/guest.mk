@@ -7,8 +7,9 @@ TEST_TIERS += test-guest
 GUEST_TESTS = cargo test $(CARGO_FLAGS) --test guest \
     --config 'target."cfg(unix)".runner="$(strip $(AS_ROOT))"' -- --test-threads 1
 
-# CI has no time for these. Only pools::every_type, and the backups of one type, run with the other guest tests.
+# CI has no time for these. Only pools::every_type, two live copies and the backups of one type run with the other guest tests.
 MORE_POOL_TESTS = pools::intake:: pools::latency:: pools::logical_volumes:: pools::loss:: pools::zeroing:: \
+    $(addprefix every_synced_write::,striped_raw striped_encrypted image_encrypted) \
     pools::backup::logical_volumes $(addprefix and_rolls_back::,folder images_on_disks lvm_in_a_volume_group)
 
 # Nor for these, which repeat their work, do it at scale, wait out a timeout or boot a guest of their own.

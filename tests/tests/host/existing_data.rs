@@ -93,6 +93,20 @@ fn two_signatures_at_once_are_refused() {
     refused_after(Access::EXT4, prepare, &["ext4", "xfs"]);
 }
 
+cases!(a_filesystem_with_a_zfs_label_beside_it_is_refused:
+    by_its_list = (true, 64), by_its_first_uberblocks = (false, 4));
+fn a_filesystem_with_a_zfs_label_beside_it_is_refused((has_list, first_slot): (bool, u64)) {
+    let prepare = |disk: &Disk| {
+        disk.format("ext4");
+        let label = Access::XFS.small_size() - 256 * KIB;
+        disk.write_at(label + 16 * KIB, &[has_list.into(), 1]);
+        for slot in first_slot..first_slot + 4 {
+            disk.write_at(label + (128 + slot) * KIB, &0x00ba_b10c_u64.to_le_bytes());
+        }
+    };
+    refused_after(Access::EXT4, prepare, &["ext4", "zfs_member"]);
+}
+
 cases!(another_filesystem_than_the_one_asked_for_is_refused:
     ext4_for_xfs = ("mkfs.ext4 -q", "ext4", "xfs"),
     xfs_for_ext4 = ("mkfs.xfs -q", "xfs", "ext4"),

@@ -208,3 +208,16 @@ fn a_filesystem_that_is_written_faster_than_it_is_copied_is_refused_once() {
     assert_eq!(freezes(&node, || refused(&["not frozen again"])), 0);
     assert_eq!(node.pool_entries(), [origin.id.as_str()]);
 }
+
+#[test]
+fn a_long_copy_is_not_reported_as_stuck_while_it_advances() {
+    let node =
+        Node::builder().pool(Pool::Ext4, GIB).env("BLOCKAGENT_SHORTEN_TO_SECONDS", "4").start();
+    let origin = volume_with_data(&node, Access::Block, &data::noise(1, 32 * MIB));
+    let _trace = node.trace_agent("-e pwrite64 -e inject=pwrite64:delay_enter=750ms");
+    let check = || {
+        assert_eq!(node.inspect(&origin.id).problems, []);
+        thread::sleep(Duration::from_millis(100));
+    };
+    while_repeating(check, || origin.snapshot("moment").unwrap());
+}

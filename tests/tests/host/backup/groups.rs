@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
 use super::*;
-use crate::interrupted_copies::CopyPause;
+use crate::interrupted_copies::{CopyPause, one_pass_node};
 use crate::snapshots::node_with_pool;
 
 /// `data` and `wal`, published, each with the number 0 as its data.
@@ -76,7 +76,7 @@ fn a_group_never_has_a_later_write_without_the_earlier_one((pool, access): (Pool
 
 for_each_pool!(raw_volumes_that_are_both_written_to_during_the_copy_are_refused);
 fn raw_volumes_that_are_both_written_to_during_the_copy_are_refused(pool: Pool) {
-    let node = node_with_pool(pool);
+    let node = one_pass_node(pool).start();
     let volumes = pair(&node, [Access::Block; 2]);
     let write_both = || {
         for volume in &volumes {
@@ -104,9 +104,26 @@ fn raw_volumes_that_are_both_written_to_during_the_copy_are_refused(pool: Pool) 
     assert_eq!(["x-data", "x-wal"].map(|it| restored_number(&node, it, Access::Block)), [1, 1]);
 }
 
+cases!(a_live_group_has_the_cached_writes_that_were_made_during_its_copy:
+    raw = Access::Block, beside_a_filesystem = Access::EXT4);
+fn a_live_group_has_the_cached_writes_that_were_made_during_its_copy(first: Access) {
+    let node = node_with_pool(Pool::Ext4);
+    let volumes = pair(&node, [first, Access::Block]);
+    let held =
+        volumes.each_ref().map(|it| File::options().write(true).open(it.data_path()).unwrap());
+    volumes[1].write(&[0, 0, 0, 0, 0, 0, 0, 0, 1]);
+    let write_both = || held.iter().for_each(|file| file.write_all_at(&[1], 0).unwrap());
+    CopyPause::at(&node, ("pwrite64", 1), "snap", "x-wal")
+        .during(|| node.blockctl(&["snapshot", "data,wal", "x"]), write_both)
+        .success();
+    assert_mentions(&node.agent_log(), &["copied live"]);
+    let found = [("x-data", first), ("x-wal", Access::Block)];
+    assert_eq!(found.map(|(name, access)| restored_number(&node, name, access)), [1, 1]);
+}
+
 #[test]
 fn a_group_that_outlasts_the_freezes_bound_is_all_thawed_and_discarded() {
-    let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 5).start();
+    let node = one_pass_node(Pool::Ext4).set("pool.freeze_seconds", 5).start();
     let volumes = pair(&node, [Access::EXT4; 2]);
     let take = || node.blockctl(&["snapshot", "data,wal", "x"]);
     CopyPause::at(&node, ("pwrite64", 1), "snap", "x-data")
