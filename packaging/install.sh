@@ -2,8 +2,12 @@
 # Usage: install.sh PROGRAMS PREFIX [DESTDIR]
 # Installs the programs in the folder PROGRAMS, and all that goes with them. Both packages hold
 # this tree, but for the config: their scripts copy that from share/blockagent at a first install.
+#
+# The programs print their own manuals and completions. If they are for another architecture,
+# HOST_PROGRAMS names a folder with a build of the same source that runs here.
 set -eu
 programs=$1 prefix=$2 destdir=${3:-}
+host_programs=${HOST_PROGRAMS:-$programs}
 here=$(dirname "$0")
 units=$here/../systemd
 scratch=$(mktemp)
@@ -26,7 +30,7 @@ put() {
 
 # The options come from --help, so that a page cannot fall behind its program.
 manual() {
-    help2man --no-info --section 8 --source blockagent --include "$here/man/$1.h2m" "$programs/$1"
+    help2man --no-info --section 8 --source blockagent --include "$here/man/$1.h2m" "$host_programs/$1"
 }
 
 config_manual() {
@@ -63,8 +67,8 @@ put share/blockagent/config.toml cat "$units/config.toml"
 put share/man/man8/blockagent.8.gz manual blockagent
 put share/man/man8/blockagent-csi.8.gz manual blockagent-csi
 put share/man/man5/blockagent.toml.5.gz config_manual
-put share/man/man1/blockctl.1.gz "$programs/blockctl" man
-put share/bash-completion/completions/blockctl "$programs/blockctl" completions bash
-put share/zsh/site-functions/_blockctl "$programs/blockctl" completions zsh
-put share/fish/vendor_completions.d/blockctl.fish "$programs/blockctl" completions fish
+put share/man/man1/blockctl.1.gz "$host_programs/blockctl" man
+put share/bash-completion/completions/blockctl "$host_programs/blockctl" completions bash
+put share/zsh/site-functions/_blockctl "$host_programs/blockctl" completions zsh
+put share/fish/vendor_completions.d/blockctl.fish "$host_programs/blockctl" completions fish
 put share/doc/blockagent/copyright cat "$here/../LICENSE"

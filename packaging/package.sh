@@ -1,6 +1,7 @@
 #!/bin/sh
 # Usage: package.sh deb|rpm PROGRAMS OUT
 # Packages the programs in the folder PROGRAMS, in the folder OUT. Prints the package's path.
+# Programs for another architecture need HOST_PROGRAMS, which install.sh describes.
 set -eu
 format=$1
 programs=$(realpath "$2")
@@ -13,7 +14,7 @@ umask 022
 
 tree=$work/tree
 "$here/install.sh" "$programs" /usr "$tree"
-version=$("$programs/blockagent" --version | cut -d ' ' -f 2 | tr - '~')
+version=$("${HOST_PROGRAMS:-$programs}/blockagent" --version | cut -d ' ' -f 2 | tr - '~')
 
 # Debug builds are large, and only tests install them.
 case $programs in
@@ -25,10 +26,18 @@ need() {
     command -v "$1" >/dev/null || { echo "$1 is missing; install $2" >&2; exit 1; }
 }
 
+need readelf binutils
+case $(LC_ALL=C readelf --file-header "$programs/blockagent") in
+*X86-64*) deb_architecture=amd64 rpm_architecture=x86_64 ;;
+*AArch64*) deb_architecture=arm64 rpm_architecture=aarch64 ;;
+*) echo "$programs/blockagent is for neither x86-64 nor arm64" >&2; exit 1 ;;
+esac
+
 make_rpm() {
     need rpmbuild rpm
-    name=blockagent-$version-1.$(uname -m).rpm
-    rpmbuild -bb --quiet --define "_topdir $work/rpm" --define "_rpmdir $out" \
+    name=blockagent-$version-1.$rpm_architecture.rpm
+    rpmbuild -bb --quiet --target $rpm_architecture \
+        --define "_topdir $work/rpm" --define "_rpmdir $out" \
         --define "_build_name_fmt $name" --define "_binary_payload $rpm_payload" \
         --define "_sourcedir $here" --define "tree $tree" --define "package_version $version" \
         "$here/blockagent.spec" >&2
@@ -36,17 +45,15 @@ make_rpm() {
 
 make_deb() {
     need dpkg-deb dpkg
-    architecture=$(dpkg --print-architecture)
-    name=blockagent_${version}_$architecture.deb
+    name=blockagent_${version}_$deb_architecture.deb
     # Debian's zsh looks for a package's completions under this name.
     mv "$tree/usr/share/zsh/site-functions" "$tree/usr/share/zsh/vendor-completions"
     # As a conffile, it would be replaced at an upgrade if unedited, and cause a prompt if edited.
     rm "$tree/etc/blockagent/config.toml"
-    need objdump binutils
     glibc=$(objdump -p "$tree"/usr/bin/* | grep -o 'GLIBC_[0-9.]*[0-9]' | sort -V | tail -n 1)
     size=$(du -sk "$tree" | cut -f 1)
     mkdir "$tree/DEBIAN"
-    sed -e "s/@VERSION@/$version/; s/@ARCH@/$architecture/; s/@SIZE@/$size/" \
+    sed -e "s/@VERSION@/$version/; s/@ARCH@/$deb_architecture/; s/@SIZE@/$size/" \
         -e "s/@GLIBC@/${glibc#GLIBC_}/" "$here/deb/control" >"$tree/DEBIAN/control"
     (cd "$tree" && find usr -type f -exec md5sum {} + | sort -k 2) >"$tree/DEBIAN/md5sums"
     install -m 755 -t "$tree/DEBIAN" "$here/deb/postinst" "$here/deb/prerm" "$here/deb/postrm"
