@@ -22,6 +22,7 @@ mod disk;
 mod image;
 mod link;
 mod node;
+mod platform;
 mod pools;
 mod qemu;
 mod target;
@@ -44,6 +45,7 @@ pub use self::disk::PciDisk;
 pub use self::image::{package, released};
 use self::link::RelayConnection;
 pub use self::link::{Job, JobOutput};
+pub use self::platform::{Platform, newest_kernel};
 pub use self::pools::PoolLab;
 use self::qemu::Qemu;
 pub use self::target::{Fault, Target};
@@ -65,6 +67,7 @@ const PIN_TRACEPOINTS: &str = "cd /sys/kernel/tracing
     done";
 
 pub struct Machine {
+    pub platform: Platform,
     pub memory_mib: u32,
     /// A folder that the guest sees, read-only, at /extra.
     pub extra: Option<PathBuf>,
@@ -74,7 +77,7 @@ pub struct Machine {
 
 impl Default for Machine {
     fn default() -> Self {
-        Self { memory_mib: 1024, extra: None, pins_tracepoints: true }
+        Self { platform: Platform::Default, memory_mib: 1024, extra: None, pins_tracepoints: true }
     }
 }
 
@@ -89,7 +92,7 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// Boots a guest of the caller's own. The package is at /lab/blockagent.deb, for `install`.
+    /// Boots a guest of the caller's own. The package is at /lab/blockagent.deb or .rpm, for `install`.
     pub fn boot(machine: Machine) -> Self {
         let dir = TempDir::with_prefix("blockagent-guest-").unwrap();
         // A shared guest is never dropped. This pipe closes however the tests end.
@@ -97,7 +100,7 @@ impl Guest {
         janitor.args(["-c", "trap '' INT TERM; read -r _; rm -rf \"$0\""]).arg(dir.path());
         let _janitor = janitor.stdin(Stdio::piped()).spawn().unwrap();
 
-        image::make_disks(dir.path(), machine.extra.as_deref());
+        image::make_disks(dir.path(), &machine);
         let (qemu, link) = power_on(&machine, &dir);
         let (qemu, link, forwards) = (qemu.into(), Arc::new(link.into()), Mutex::default());
         let guest = Self { machine, qemu, link, forwards, numbers: 1.into(), dir, _janitor };
@@ -188,7 +191,8 @@ impl Drop for Guest {
 }
 
 fn power_on(machine: &Machine, dir: &TempDir) -> (Qemu, Arc<RelayConnection>) {
-    let (qemu, port) = Qemu::start(machine, &image::cached(), dir.path()).expect("starting QEMU");
+    let image = image::cached(machine.platform);
+    let (qemu, port) = Qemu::start(machine, &image, dir.path()).expect("starting QEMU");
     match RelayConnection::new(port) {
         Ok(link) => (qemu, link),
         Err(error) => panic!("the guest did not boot ({error}):\n{}", console(dir)),

@@ -1,17 +1,22 @@
 //! The packaged programs in the guest.
 
-use super::{Guest, GuestVolume, WAIT_TIMEOUT};
+use super::{Guest, GuestVolume, Platform, WAIT_TIMEOUT};
 use crate::{Access, AgentClient, Csi, Metrics, Socket, Source, Status, api};
 
 impl Guest {
     /// Installs the package. Its config is changed only to allow every NVMe and virtio disk.
     pub fn install(&self) {
-        self.run(
+        let install = match self.machine.platform {
+            // rpm's database knows nothing of what dpkg installed.
+            Platform::Rpm => "rpm --install --nodeps /lab/blockagent.rpm",
+            _ => "dpkg --install /lab/blockagent.deb",
+        };
+        self.run(format!(
             r#"mkdir -p /var/lib/kubelet/plugins/kubernetes.io/csi /var/lib/kubelet/pods
-               dpkg --install /lab/blockagent.deb
+               {install}
                sed -i 's/^#allow = .*/allow = ["nvme-*", "virtio-*"]/' /etc/blockagent/config.toml
-               systemctl restart blockagent; sync"#,
-        );
+               systemctl restart blockagent; sync"#
+        ));
     }
 
     /// The agent's socket, called as root.

@@ -12,7 +12,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{Machine, WAIT_TIMEOUT};
+use super::{Machine, Platform, WAIT_TIMEOUT};
 
 /// How many disks can be plugged at once.
 const PORTS: usize = 40;
@@ -20,7 +20,7 @@ const PORTS: usize = 40;
 // As on Amazon Linux, NVMe I/O never times out. The lockup detectors misread a busy host. With
 // random addresses, the emulator would translate each program again whenever it starts.
 // Unless told to trust the TSC, the guest reads its clock from an emulated timer, which is slow.
-const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 mitigations=off nowatchdog norandmaps \
+const KERNEL_OPTIONS: &str = "quiet panic=-1 mitigations=off nowatchdog norandmaps \
     no_timer_check tsc=reliable cryptomgr.notests rcupdate.rcu_cpu_stall_suppress=1 \
     nvme_core.multipath=N nvme_core.io_timeout=4294967 systemd.show_status=error";
 
@@ -123,13 +123,22 @@ impl Drop for Qemu {
 }
 
 fn command(machine: &Machine, image: &Path) -> Command {
-    let accelerator = env::var("BLOCKAGENT_GUEST_ACCEL").unwrap_or("tcg".into());
     let mut qemu = Command::new("setpriv");
-    qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-accel", &accelerator]);
-    qemu.args(["-machine", "q35", "-smp", "2", "-m", &machine.memory_mib.to_string()]);
+    qemu.args(["--pdeathsig", "KILL"]);
+    let console = if machine.platform == Platform::Arm64 {
+        // The processor of AWS's Graviton2.
+        qemu.args(["qemu-system-aarch64", "-machine", "virt,gic-version=3", "-cpu", "neoverse-n1"]);
+        "ttyAMA0"
+    } else {
+        let accelerator = env::var("BLOCKAGENT_GUEST_ACCEL").unwrap_or("tcg".into());
+        qemu.args(["qemu-system-x86_64", "-machine", "q35", "-accel", &accelerator]);
+        "ttyS0"
+    };
+    qemu.args(["-smp", "2", "-m", &machine.memory_mib.to_string()]);
     qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"]);
     qemu.arg("-kernel").arg(image.join("vmlinuz")).arg("-initrd").arg(image.join("initrd"));
-    qemu.args(["-append", KERNEL_OPTIONS, "-serial", "file:console.log"]);
+    qemu.args(["-append", &format!("console={console} {KERNEL_OPTIONS}")]);
+    qemu.args(["-serial", "file:console.log"]);
     qemu.args(["-qmp", "unix:control.sock,server=on,wait=off"]);
     qemu.args(["-chardev", "socket,id=relay,path=relay.sock,server=on,wait=off"]);
     qemu.args(["-device", "virtio-serial", "-device", "virtserialport,chardev=relay,name=relay"]);

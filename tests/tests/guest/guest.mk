@@ -1,6 +1,6 @@
 # The guest tier: the packages, and the Debian one at work in QEMU.
 
-TEST_PACKAGES += git mmdebstrap qemu-system-x86 $(PACKAGING_PACKAGES)
+TEST_PACKAGES += cpio git kmod mmdebstrap qemu-system-x86 $(PACKAGING_PACKAGES)
 TEST_TIERS += test-guest
 
 # The tests take turns with one guest, so a second thread would only wait.
