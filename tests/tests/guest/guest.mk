@@ -21,7 +21,7 @@ MORE_LAYER_TESTS = encryption::interventions:: encryption::life_cycle:: encrypti
     encryption::secrets:: io_limits::lasting::
 
 test-guest: test-build
-	$(GUEST_TESTS) --skip upgrade:: --skip pool_walks:: --skip encryption::walks:: \
+	$(GUEST_TESTS) --skip upgrade:: --skip pool_walks:: --skip encryption::walks:: --skip platforms:: \
 	    $(or $(ONLY),$(addprefix --skip ,$(MORE_POOL_TESTS) $(MORE_LAYER_TESTS) $(SLOW_GUEST_TESTS)))
 
 .PHONY: test-slow test-pools test-pool-walks test-encryption test-encryption-walks test-io-limits
@@ -50,6 +50,13 @@ test-io-limits: test-build
 .PHONY: test-upgrade
 test-upgrade: test-build $(TARGET_DIR)/released
 	$(GUEST_TESTS) $(or $(ONLY),upgrade::)
+
+# Each boots a guest of its own, from an image of its own.
+.PHONY: test-platforms
+test-platforms: test-build
+	$(call install_packages,gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-system-arm)
+	tests/tests/guest/platforms/arm64.sh "$(TARGET_DIR)"
+	$(GUEST_TESTS) --show-output $(or $(ONLY),platforms::)
 
 # What the upgrade tests start from. It reuses the dependencies that test-build has compiled.
 $(TARGET_DIR)/released: tests/tests/guest/released.sh | test-build

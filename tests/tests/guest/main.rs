@@ -15,6 +15,7 @@ mod loops;
 mod manual;
 mod packages;
 mod persistent_mounts;
+mod platforms;
 mod pool_walks;
 mod pools;
 mod power_loss;

@@ -91,7 +91,7 @@ fn only_a_first_install_writes_a_config_and_only_a_purge_removes_it() {
     assert_mentions(&purge(), &["are kept"]);
 }
 
-/// The guest has no rpm, so this runs the scriptlet as rpm would, on the files of the Debian package.
+/// The shared guest has no rpm, so this runs the scriptlet as rpm would, on the Debian package.
 #[test]
 fn the_rpms_scriptlet_writes_a_config_only_at_a_first_install() {
     let dir = tempdir().unwrap();
