@@ -146,7 +146,8 @@ impl Agent for Api {
         let want = request::create(&request)?;
         let id = VolumeId::for_pool_volume(&want.name);
         let others = Vec::from_iter(want.source.clone().filter(|it| it.kind() == Kind::Pool));
-        let job = Job { name: want.name.clone(), others, ..call.job("create_volume", &id) };
+        let (name, pool) = (want.name.clone(), Some(want.pool.clone()));
+        let job = Job { name, pool, others, ..call.job("create_volume", &id) };
         let Outcome { changed, value: report, .. } =
             self.run(&call, job, move |it, progress| ops::create(it, &want, progress)).await?;
         Ok(CreateVolumeResponse { changed, volume: Some(reply::volume(&report)) }.into())

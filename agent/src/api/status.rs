@@ -68,7 +68,6 @@ fn code(error: &Error) -> Code {
         | CopyFailedBefore(_)
         | SnapshotOfEarlier { .. }
         | BeingExported
-        | WrittenTooFast { .. }
         | NotLive { .. }
         | Torn => Code::FailedPrecondition,
         Filesystem(error) => filesystem_code(error),

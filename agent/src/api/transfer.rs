@@ -100,7 +100,8 @@ impl Api {
         };
         let want = request::import(&begin)?;
         let (name, id) = (want.volume.name.clone(), VolumeId::for_pool_volume(&want.volume.name));
-        let job = Job { name, ..call.unshared_job("import", &id) };
+        let job =
+            Job { name, pool: Some(want.volume.pool.clone()), ..call.unshared_job("import", &id) };
         let (api, last) = (self.clone(), dialogue.answers.clone());
         tokio::spawn(async move {
             let made = api.run(&call, job, move |it, _| ops::import(it, &want, &dialogue)).await;

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::{Backing, Error, PoolEntry, Purpose, Record, Space};
+use super::{Backing, Error, PoolEntry, Record, Space};
 use crate::check::Check;
 use crate::device::{BlockDevice, DeviceNode};
 use crate::id::VolumeId;
@@ -169,8 +169,8 @@ pub trait Draft {
     /// Fails unless this many more bytes may be written to it.
     fn check_room(&self, bytes: u64) -> Result<(), Error>;
 
-    /// Changes the record that it will have.
-    fn set_purpose(&mut self, purpose: Purpose);
+    /// The record that it will have. Its size and its preallocation must stay as they are.
+    fn record_mut(&mut self) -> &mut Record;
 
     /// Returns once the volume or snapshot durably exists.
     fn commit(self: Box<Self>) -> Result<PoolEntry, Error>;
@@ -292,6 +292,11 @@ impl Progress {
         (self.done.load(Relaxed).min(total), total)
     }
 
+    /// For work that has no count of bytes, and is not stuck.
+    pub fn note_activity(&self) {
+        *lock(&self.last_advance) = Some(Instant::now());
+    }
+
     pub fn has_advanced_within(&self, time: Duration) -> bool {
         lock(&self.last_advance).is_some_and(|last| last.elapsed() <= time)
     }
@@ -302,6 +307,6 @@ impl Progress {
 
     pub(super) fn advance(&self, bytes: u64) {
         self.done.fetch_add(bytes, Relaxed);
-        *lock(&self.last_advance) = Some(Instant::now());
+        self.note_activity();
     }
 }

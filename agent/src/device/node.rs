@@ -182,16 +182,20 @@ impl DeviceNode {
         parse_counters(&self.attribute("stat").ok()??)
     }
 
+    /// Whether [`Self::counters`] keep up with its I/O.
+    pub fn counts_io(&self) -> bool {
+        // Before 6.5, Linux counts a device-mapper device's I/O though it shows `iostats` as off. Later
+        // kernels obey the switch, and turn it on themselves.
+        self.numeric_attribute("queue/iostats") == Some(1)
+            || self.is_mapped() && sys::kernel_version() < (6, 5)
+    }
+
     /// Sectors written or discarded so far. `None` if a write is under way, or none are counted.
     pub fn sectors_written_if_idle(&self) -> Option<u64> {
         // In this order, a write that ends between the two reads is still seen by one of them.
         let in_flight = self.attribute("inflight").ok()??;
         let settled = in_flight.split_whitespace().nth(1) == Some("0");
-        // Before 6.5, Linux counts a device-mapper device's I/O though it shows `iostats` as off. Later
-        // kernels obey the switch, and turn it on themselves.
-        let is_counted = self.numeric_attribute("queue/iostats") == Some(1)
-            || self.is_mapped() && sys::kernel_version() < (6, 5);
-        let counters = self.counters().filter(|_| settled && is_counted)?;
+        let counters = self.counters().filter(|_| settled && self.counts_io())?;
         Some(counters.get(6)? + counters.get(13)?)
     }
 }

@@ -36,6 +36,10 @@ impl DirtyMap {
         }
     }
 
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
     pub fn is_empty(&self) -> bool {
         self.pages.is_empty()
     }

@@ -23,7 +23,7 @@ pub use self::disk_table::{LatencyStats, OPERATIONS};
 use self::program::Program;
 pub use self::program::Unavailable;
 use self::writes::WriteTracer;
-pub use self::writes::{Unsettled, WriteWatch};
+pub use self::writes::WriteWatch;
 use crate::device::{DeviceInstance, DeviceNode, DeviceNumber};
 use crate::id::VolumeId;
 use crate::lock;
@@ -69,13 +69,13 @@ impl Tracer {
     }
 
     /// The caller must keep the device open, and be the only one to watch it.
-    pub fn watch_writes(&self, device: &DeviceNode) -> anyhow::Result<WriteWatch> {
+    pub fn watch_writes(&self, device: &DeviceNode, size: u64) -> anyhow::Result<WriteWatch> {
         let writes = match self {
             Self::On(state) => lock(state).writes.clone(),
             Self::Off => bail!("metrics.trace_latency is off"),
             Self::Unavailable(why) => bail!("{why}"),
         };
-        WriteWatch::start(writes.map_err(|why| anyhow!(Unavailable::Refused(why)))?, device)
+        WriteWatch::start(writes.map_err(|why| anyhow!(Unavailable::Refused(why)))?, device, size)
     }
 
     /// Changes nothing if the volume is already traced on this device. A failure costs only the

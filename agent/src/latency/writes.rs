@@ -2,21 +2,22 @@
 //!
 //! A write is reported before it begins, and a report can be lost. So the map is handed out only
 //! at a moment when the reported sectors add up to the device's own count of them, and no write is
-//! under way. That proves that the map has every write, and that each can be read back.
+//! under way. The map then has every write, and each can be read back.
 
 use std::cell::Cell;
-use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::Duration;
 
+use anyhow::ensure;
 use aya::maps::{self, Map, MapData, RingBuf};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::dirty_map::DirtyMap;
 use super::kernel_types::KernelTypes;
-use super::object::LinkedObject;
+use super::object::{Function, LinkedObject};
 use super::queues::has_request_queue;
 use crate::device::DeviceNode;
 use crate::lock;
@@ -24,12 +25,19 @@ use crate::sys::bpf;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/writes.bpf.o"));
 
+/// They run in the order in which they are attached.
+const FUNCTIONS: [Function; 4] = [
+    ("report_request", "block_rq_issue"),
+    ("report_skipped", "block_rq_issue"),
+    ("report_bio", "block_bio_queue"),
+    ("report_skipped_bio", "block_bio_queue"),
+];
 const SECTOR_BYTES: u64 = 512;
 /// The ring buffer holds 43,000 reports.
 const READ_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct WriteTracer {
-    programs: [OwnedFd; 2],
+    programs: Vec<OwnedFd>,
     ring: MapData,
     watched: Mutex<maps::HashMap<MapData, u32, u32>>,
     reader: Mutex<Weak<Mutex<Reader>>>,
@@ -46,6 +54,8 @@ struct Reader {
 struct Reported {
     sectors: u64,
     dirty: DirtyMap,
+    /// The map lacks a write, and always will.
+    has_lost_writes: bool,
 }
 
 pub struct WriteWatch {
@@ -56,21 +66,12 @@ pub struct WriteWatch {
     head_start: Cell<Option<i64>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum Unsettled {
-    #[error("its writes never paused")]
-    Busy,
-    #[error("the trace lacks writes that the device has counted")]
-    Incomplete,
-}
-
 impl WriteTracer {
     pub(super) fn load(kernel: &KernelTypes) -> anyhow::Result<Self> {
         let mut object = LinkedObject::new(OBJECT, kernel)?;
-        let requests = object.load(("report_request", "block_rq_issue"))?;
-        let bios = object.load(("report_bio", "block_bio_queue"))?;
+        let programs = FUNCTIONS.into_iter().map(|it| object.load(it)).collect::<Result<_, _>>()?;
         Ok(Self {
-            programs: [requests, bios],
+            programs,
             ring: object.take_map("writes")?,
             watched: Mutex::new(Map::HashMap(object.take_map("watched")?).try_into()?),
             reader: Mutex::default(),
@@ -105,12 +106,19 @@ impl Reader {
             if let Some((first_sector, sectors, device)) = parse(&report)
                 && let Some(reported) = self.reported.get_mut(&device)
             {
+                let bytes = first_sector * SECTOR_BYTES..(first_sector + sectors) * SECTOR_BYTES;
                 reported.sectors += sectors;
-                reported
-                    .dirty
-                    .mark(first_sector * SECTOR_BYTES..(first_sector + sectors) * SECTOR_BYTES);
+                // Someone may have grown the device.
+                reported.has_lost_writes |= bytes.end > reported.dirty.size();
+                reported.dirty.mark(bytes);
             }
         }
+    }
+
+    /// A report can wait behind one that another processor is still writing.
+    fn has_unread_reports(&self) -> bool {
+        let mut ring = [PollFd::new(&self.ring, PollFlags::IN)];
+        poll(&mut ring, Some(&Timespec::default())) != Ok(0)
     }
 }
 
@@ -123,62 +131,71 @@ fn parse(report: &[u8]) -> Option<(u64, u64, u32)> {
 }
 
 impl WriteWatch {
-    pub(super) fn start(tracer: Arc<WriteTracer>, device: &DeviceNode) -> anyhow::Result<Self> {
+    pub(super) fn start(
+        tracer: Arc<WriteTracer>,
+        device: &DeviceNode,
+        size: u64,
+    ) -> anyhow::Result<Self> {
+        ensure!(device.counts_io(), "{device} has queue/iostats off");
         let reader = tracer.share_reader()?;
-        let watch = Self { tracer, reader, device: device.clone(), head_start: Default::default() };
-        let reported = Reported { sectors: 0, dirty: DirtyMap::new(device.size()) };
+        let watch = Self { tracer, reader, device: device.clone(), head_start: Cell::new(None) };
+        let reported = Reported { sectors: 0, dirty: DirtyMap::new(size), has_lost_writes: false };
         lock(&watch.reader).reported.insert(watch.key(), reported);
-        lock(&watch.tracer.watched).insert(
-            watch.key(),
-            u32::from(!has_request_queue(device)),
-            0,
-        )?;
+        let wants_bios = u32::from(!has_request_queue(device));
+        lock(&watch.tracer.watched).insert(watch.key(), wants_bios, 0)?;
         Ok(watch)
     }
 
-    /// Learns where the device's count stands, and forgets what has been written so far.
+    /// Learns where the device's count stands, and forgets what has been written so far. Returns
+    /// false if a write is under way.
     ///
     /// A request that has ended is for a moment neither under way nor counted, which would later
     /// look like a lost report. So call this while nothing is written, or several times.
-    pub fn calibrate(&self) -> Result<(), Unsettled> {
-        self.when_quiet(|ahead, dirty| {
+    pub fn calibrate(&self) -> bool {
+        let learn = |ahead, reported: &mut Reported| {
             self.head_start.set(self.head_start.get().max(Some(ahead)));
-            dirty.take();
-            Ok(())
+            Some(reported.dirty.take())
+        };
+        self.when_quiet(learn).is_some()
+    }
+
+    /// What has been written since the last map. `None` while a write is under way, and for good
+    /// once [`Self::has_lost_writes`].
+    pub fn take_dirty(&self) -> Option<DirtyMap> {
+        self.when_quiet(|ahead, reported| {
+            reported.has_lost_writes |= Some(ahead) > self.head_start.get();
+            let is_whole = Some(ahead) == self.head_start.get() && !reported.has_lost_writes;
+            is_whole.then(|| reported.dirty.take())
         })
     }
 
-    /// What has been written since this last succeeded. It does not wait, and a failure may pass.
-    pub fn take_dirty(&self) -> Result<DirtyMap, Unsettled> {
-        self.when_quiet(|ahead, dirty| match Some(ahead).cmp(&self.head_start.get()) {
-            Ordering::Equal => Ok(dirty.take()),
-            Ordering::Less => Err(Unsettled::Busy),
-            Ordering::Greater => Err(Unsettled::Incomplete),
-        })
+    /// Looks once more for a lost report, when no further map is needed.
+    pub fn check_totals(&self) {
+        drop(self.take_dirty());
+    }
+
+    pub fn has_lost_writes(&self) -> bool {
+        self.reported(&mut lock(&self.reader)).has_lost_writes
     }
 
     /// Unless a write is under way, tells `look` how far the device's count is ahead of the reports.
-    fn when_quiet<T>(
-        &self,
-        look: impl FnOnce(i64, &mut DirtyMap) -> Result<T, Unsettled>,
-    ) -> Result<T, Unsettled> {
-        let before = self.with_reported(|it| it.sectors);
+    fn when_quiet<T>(&self, look: impl FnOnce(i64, &mut Reported) -> Option<T>) -> Option<T> {
+        let before = self.reported(&mut lock(&self.reader)).sectors;
         // Some kernels count a write to a logical volume when it begins, so once would not show that
         // all the counted ones have ended.
         let [counted, again] = [(); 2].map(|()| self.device.sectors_written_if_idle());
-        self.with_reported(|reported| {
-            let counted = counted.filter(|_| counted == again && reported.sectors == before);
-            look(
-                counted.ok_or(Unsettled::Busy)?.wrapping_sub(before).cast_signed(),
-                &mut reported.dirty,
-            )
-        })
+        let reader = &mut *lock(&self.reader);
+        reader.read();
+        let is_all_read = !reader.has_unread_reports();
+        let reported = self.reported(reader);
+        let counted =
+            counted.filter(|_| counted == again && is_all_read && reported.sectors == before)?;
+        look(counted.wrapping_sub(before).cast_signed(), reported)
     }
 
-    fn with_reported<T>(&self, look: impl FnOnce(&mut Reported) -> T) -> T {
-        let mut reader = lock(&self.reader);
+    fn reported<'r>(&self, reader: &'r mut Reader) -> &'r mut Reported {
         reader.read();
-        look(reader.reported.get_mut(&self.key()).expect("a device has only one watch"))
+        reader.reported.get_mut(&self.key()).expect("a device has only one watch")
     }
 
     /// The device number, as the kernel writes it for itself.

@@ -127,9 +127,11 @@ pub(super) fn build(
     progress: &Progress,
 ) -> Result<Outcome<Report>, Error> {
     let contents = source.as_ref().map_or(Contents::Empty, Contents::CopyOf);
-    let draft = volume.pool()?.create(volume.id, record, size_limit, contents)?;
+    let mut draft = volume.pool()?.create(volume.id, record, size_limit, contents)?;
     if let Some(source) = source {
         copy_sources(volume, vec![(source, &*draft)], progress, &|| true)?;
+        // A live copy is of the moment at which it ends.
+        draft.record_mut().created_unix_seconds = unix_seconds();
     }
     finish(volume, draft.commit()?, true)
 }
@@ -153,7 +155,7 @@ pub(super) fn copy_sources(
     }
     drop(sources);
     originals.iter().try_for_each(|it| it.backing.check_no_other_writer(it.id))?;
-    Ok(copy.shared.freezer.forget_failed_copy(copy.id)?)
+    Ok(copy.shared.forget_failed_copy(copy.id)?)
 }
 
 /// The supported filesystem that is on it, if one is.

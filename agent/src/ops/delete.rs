@@ -27,7 +27,7 @@ pub fn delete(volume: Volume<'_>) -> Result<Outcome, Error> {
         shared.registry.set_unstaged(id, false)?;
         volume.forget_contents();
     }
-    shared.freezer.forget_failed_copy(id)?;
+    shared.forget_failed_copy(id)?;
     let mut changed = !is_lost && pool.delete(id)?;
     // It may also have been lost in another pool, before it came to this one.
     for named_pool in shared.backings.pools_with(id) {

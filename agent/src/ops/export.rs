@@ -8,6 +8,7 @@ use super::create::{copy_sources, filesystem_on, open_source};
 use super::snapshot::snapshot_record;
 use crate::backing::{Contents, PoolEntry, Progress, Purpose, Source};
 use crate::id::{VolumeId, digest};
+use crate::store::unix_seconds;
 use crate::volume::{Error, Outcome, Report, Volume};
 
 /// The process that reads.
@@ -52,13 +53,14 @@ pub fn export(
     let instant = Uuid::new_v4();
     let id = VolumeId::for_snapshot(&instant.to_string());
     let snapshot = shared.in_pool(&id, source.named_pool);
-    let entry = PoolEntry { record: snapshot_record("", &data, instant), ..data.entry.clone() };
+    let mut entry = PoolEntry { record: snapshot_record("", &data, instant), ..data.entry.clone() };
     let draft =
         snapshot.pool()?.create(&id, entry.record.clone(), None, Contents::CopyOf(&data))?;
     let copied = copy_sources(snapshot, vec![(data, &*draft)], progress, &|| reader.is_there());
     // No later call has this id.
-    shared.freezer.forget_failed_copy(&id)?;
+    shared.forget_failed_copy(&id)?;
     copied?;
+    entry.record.created_unix_seconds = unix_seconds();
     reader.read(describe(snapshot, entry, draft.lend(), false), base)?;
     Ok(Outcome::changed(true))
 }

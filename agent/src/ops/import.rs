@@ -72,7 +72,7 @@ pub fn import(
     if want.purpose.is_none()
         && let Some(filesystem) = filesystem_on(draft.lend())
     {
-        draft.set_purpose(Purpose::Filesystem(Some(filesystem)));
+        draft.record_mut().purpose = Purpose::Filesystem(Some(filesystem));
     }
     finish(volume, draft.commit()?, true)
 }

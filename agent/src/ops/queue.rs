@@ -47,6 +47,8 @@ pub struct Job {
     pub id: VolumeId,
     /// The name in the request, for one that creates.
     pub name: String,
+    /// The pool in the request, for one that creates a volume.
+    pub pool: Option<String>,
     /// Whatever else it copies or makes, whose locks it takes too.
     pub others: Vec<VolumeId>,
     /// The request's bytes, which tell whether two calls are the same.
@@ -60,6 +62,7 @@ impl Job {
             operation,
             id: id.clone(),
             name: String::new(),
+            pool: None,
             others: Vec::new(),
             request: Vec::new(),
         }
@@ -262,8 +265,7 @@ mod tests {
     use super::*;
 
     fn job(id: &str, request: u8) -> Job {
-        let (id, name) = (VolumeId::new(id), String::new());
-        Job { operation: "stage", id, name, others: Vec::new(), request: vec![request] }
+        Job { request: vec![request], ..Job::internal("stage", &VolumeId::new(id)) }
     }
 
     #[tokio::test]

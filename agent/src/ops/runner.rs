@@ -97,8 +97,11 @@ impl Runner {
         deadline: Option<Instant>,
         work: impl FnOnce(&Progress) -> T + Send + 'static,
     ) -> Result<T, queue::Error> {
-        // A new copy is in no pool yet, and its source is.
-        let pool = self.volumes.get(job.others.first().unwrap_or(&job.id)).pool_name();
+        let pool = match &job.pool {
+            Some(name) => self.volumes.backings.pool_named(name).ok().map(|it| it.name.clone()),
+            // A new snapshot is in no pool yet, and its source is.
+            None => self.volumes.get(job.others.first().unwrap_or(&job.id)).pool_name(),
+        };
         self.queue.run(job, pool, deadline, work).await
     }
 

@@ -4,9 +4,9 @@
 //! filesystems are frozen and nothing else may be written to.
 
 use super::freeze::CopyAttempt;
-use super::live_copy;
-use super::member::{Member, lift_limits, while_frozen};
-use super::{Error, Volume};
+use super::live_copy::{self, Fallback};
+use super::member::{Member, while_frozen};
+use super::{Error, Volume, limits};
 use crate::backing::{self, Draft, Progress, Source};
 use crate::id::VolumeId;
 
@@ -30,24 +30,28 @@ pub fn copy_consistently(
     let is_noticed = |it: &Member<'_>| {
         it.device.is_some() && !it.request.draft.is_copied_at_once(it.request.source)
     };
-    let mut why_not_live = None;
-    if members.iter().any(is_noticed) {
-        match live_copy::copy(&members, copy_id, progress, is_wanted)? {
-            Ok(()) => return Ok(()),
-            Err(why) => why_not_live = Some(why),
-        }
+    if !members.iter().any(is_noticed) {
+        return copy_in_one_pass(&members, copy_id, progress, is_wanted);
     }
-    if let Some(why) = &why_not_live {
-        tracing::warn!(volume_id = %copy_id, "copying in one pass, not live: {why}");
-    }
-    copy_in_one_pass(&members, copy_id, progress, is_wanted).map_err(|error| {
-        match (error, why_not_live) {
-            (
-                error @ (Error::Torn | Error::TooLargeToFreeze { .. } | Error::FreezeExpired(_)),
-                Some(why),
-            ) => Error::NotLive { why, error: Box::new(error) },
-            (error, _) => error,
+    let Some(Fallback { why, has_copied }) =
+        live_copy::copy(&members, copy_id, progress, is_wanted)?
+    else {
+        return Ok(());
+    };
+    tracing::warn!(volume_id = %copy_id, "copying in one pass, not live: {why}");
+    let start_again = || {
+        if has_copied {
+            // Clearing can take long, and is wasted on a copy that will be refused.
+            requests[0].volume.shared.freezer.check_copy_can_succeed(copy_id, &members, false)?;
+            requests.iter().try_for_each(|it| it.draft.clear())?;
         }
+        copy_in_one_pass(&members, copy_id, progress, is_wanted)
+    };
+    start_again().map_err(|error| match error {
+        Error::Torn | Error::TooLargeToFreeze { .. } | Error::FreezeExpired(_) => {
+            Error::NotLive { why, error: Box::new(error) }
+        }
+        error => error,
     })
 }
 
@@ -57,7 +61,8 @@ fn copy_in_one_pass(
     progress: &Progress,
     is_wanted: &dyn Fn() -> bool,
 ) -> Result<(), Error> {
-    let lifted = lift_limits(members);
+    // Under a low limit, the freeze would last until the throttled writes were out.
+    let lifted = Vec::from_iter(members.iter().filter_map(|it| limits::lift(it.staged.as_ref())));
     let attempt = prepare_to_freeze(members, copy_id, !lifted.is_empty())?;
     while_frozen(members, attempt.as_ref(), is_wanted, &|unfrozen, may_continue| {
         copy_all(members, unfrozen, progress, may_continue)

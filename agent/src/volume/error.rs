@@ -136,12 +136,6 @@ pub enum Error {
          the writer, or keep the pool on XFS with reflink"
     )]
     Torn,
-    #[error(
-        "its source is written to about as fast as it can be copied. The last round of copying took \
-         {round_seconds:.1} s, and it may stay frozen for {limit_seconds} s. Try when the workload \
-         writes less, or raise pool.freeze_seconds"
-    )]
-    WrittenTooFast { round_seconds: f64, limit_seconds: f64 },
     #[error("it could not be copied live ({why}). In one pass, {error}")]
     NotLive { why: String, error: Box<Self> },
     #[error("the agent is stopping; try again")]

@@ -19,6 +19,7 @@ use super::member::Member;
 use crate::backing::{self, COPY_SAMPLE_BYTES};
 use crate::device::{BlockDevice, DeviceInstance};
 use crate::id::VolumeId;
+use crate::latency::Tracer;
 use crate::mount::{OpenMount, table};
 use crate::store::{self, Durability};
 use crate::sys::{self, Failure, IoContext};
@@ -44,7 +45,7 @@ pub struct CopyAttempt {
     /// Where it is recorded if it fails.
     path: PathBuf,
     /// How long the source may stay frozen.
-    limit: Duration,
+    pub(super) limit: Duration,
     conditions: CopyConditions,
 }
 
@@ -54,8 +55,9 @@ struct CopyConditions {
     limit_seconds: f64,
     data_bytes: u64,
     shares_blocks: bool,
+    /// Whether a live copy could be tried.
     #[serde(default)]
-    is_live: bool,
+    is_traced: bool,
 }
 
 impl CopyConditions {
@@ -64,7 +66,7 @@ impl CopyConditions {
         self.limit_seconds > earlier.limit_seconds
             || self.data_bytes < earlier.data_bytes / 4 * 3
             || self.shares_blocks && !earlier.shares_blocks
-            || self.is_live && !earlier.is_live
+            || self.is_traced && !earlier.is_traced
     }
 }
 
@@ -76,26 +78,6 @@ struct FailedCopy {
 
 impl store::Format for FailedCopy {
     const VERSION: u32 = 1;
-}
-
-impl CopyAttempt {
-    /// Fails unless a live copy's next round is likely to end within the freeze.
-    pub(super) fn check_round_fits(&self, last_round: Duration) -> Result<(), Error> {
-        match last_round > self.limit {
-            true => Err(self.record_failure(Error::WrittenTooFast {
-                round_seconds: last_round.as_secs_f64(),
-                limit_seconds: self.limit.as_secs_f64(),
-            })),
-            false => Ok(()),
-        }
-    }
-
-    fn record_failure(&self, error: Error) -> Error {
-        let failed = FailedCopy { conditions: self.conditions, error: error.to_string() };
-        let made = self.path.parent().map_or(Ok(()), |dir| store::make_folder(dir, 0o700));
-        let recorded = made.and_then(|()| store::write(&self.path, &failed, Durability::Volatile));
-        recorded.map_or_else(Error::from, |()| error)
-    }
 }
 
 pub struct Freezer {
@@ -156,7 +138,7 @@ impl Freezer {
             limit_seconds,
             data_bytes: data_bytes + sum_of_data(&cloned)?,
             shares_blocks: copied.is_empty(),
-            is_live,
+            is_traced: matches!(members[0].request.volume.shared.registry.tracer, Tracer::On(_)),
         };
         let path = self.failed_path(copy_id);
         if let Some(failed) = store::read::<FailedCopy>(&path)?
@@ -252,7 +234,10 @@ impl Freezer {
             // A lack of space needs no record: the next attempt is refused before its freeze.
             result => return result.map(|()| true),
         };
-        Err(attempt.record_failure(error))
+        let failed = FailedCopy { conditions: attempt.conditions, error: error.to_string() };
+        store::make_folder(&self.failed_dir, 0o700)?;
+        store::write(&attempt.path, &failed, Durability::Volatile)?;
+        Err(error)
     }
 
     fn failed_path(&self, id: &VolumeId) -> PathBuf {

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use super::copy::CopyRequest;
 use super::freeze::CopyAttempt;
-use super::{Error, Reason, Staged, Volume, health, limits, mounts};
+use super::{Error, Reason, Staged, Volume, health, mounts};
 use crate::backing;
 use crate::device::{BlockDevice, DeviceNode, crypt, loops};
 use crate::mount::{OpenMount, table};
@@ -64,11 +64,6 @@ impl<'a> Member<'a> {
     pub fn flush_device(&self) -> Result<(), Failure> {
         self.device.iter().try_for_each(BlockDevice::flush)
     }
-}
-
-/// Under a low limit, a freeze would last until the throttled writes were out.
-pub(super) fn lift_limits(members: &[Member<'_>]) -> Vec<limits::Lifted> {
-    members.iter().filter_map(|it| limits::lift(it.staged.as_ref())).collect()
 }
 
 /// It is given the members that are not frozen, and a function that says whether it may go on.

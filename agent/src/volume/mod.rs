@@ -52,6 +52,7 @@ use self::trim_log::TrimLog;
 use crate::backing::{self, Backing, Backings, NamedPool, Pool};
 use crate::id::{Kind, VolumeId};
 use crate::mount::MountRoots;
+use crate::sys::Failure;
 use crate::tool::Tools;
 
 /// The config keys of the same names.
@@ -129,6 +130,12 @@ impl Volumes {
     ) -> Volume<'a> {
         let backing = named_pool.map_or(&*self.backings.disks as &dyn Backing, |it| &*it.storage);
         Volume { id, backing, named_pool, shared: self }
+    }
+
+    /// Drops what is remembered of the failed attempts to make this copy.
+    pub fn forget_failed_copy(&self, id: &VolumeId) -> Result<(), Failure> {
+        self.failed_live_copies.forget(id);
+        self.freezer.forget_failed_copy(id)
     }
 
     /// Every volume and snapshot that any pool is known to have or to have lost, in order.

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use blockagent_tests::*;
 use rustix::fs::{FallocateFlags, fallocate};
@@ -142,6 +142,7 @@ fn what_is_written_zeroed_or_discarded_behind_a_live_copy_is_copied_again(
 fn a_filesystem_is_writable_during_a_copy_that_outlasts_the_freezes_bound() {
     let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 5).start();
     let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
+    let began = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let meanwhile = || {
         assert!(!kernel::is_frozen(&origin.staging));
         thread::sleep(Duration::from_secs(6));
@@ -150,6 +151,10 @@ fn a_filesystem_is_writable_during_a_copy_that_outlasts_the_freezes_bound() {
     let pause = CopyPause::at(&node, ("pwrite64", 1), "snap", "moment");
     let snapshot = pause.during(|| origin.snapshot("moment"), meanwhile).unwrap();
     restored(&node, &snapshot, Access::EXT4).assert_holds(b"the pod goes on");
+    assert!(
+        snapshot.creation_time.unwrap().seconds as u64 >= began + 6,
+        "it is dated at its start"
+    );
 }
 
 cases!(a_copy_whose_trace_has_dropped_writes_falls_back_to_one_pass:
@@ -178,8 +183,9 @@ fn a_copy_whose_trace_has_dropped_writes_falls_back_to_one_pass((pool, access): 
 }
 
 /// Runs `meanwhile` while the volume is written to faster than the agent can copy it.
-fn while_outrun(node: &Node, origin: &Volume, meanwhile: impl FnOnce()) {
-    let _trace = node.trace_agent("-e pwrite64 -e inject=pwrite64:delay_enter=300ms");
+fn while_outrun(node: &Node, origin: &Volume, delay_ms: u32, meanwhile: impl FnOnce()) {
+    let _trace =
+        node.trace_agent(&format!("-e pwrite64 -e inject=pwrite64:delay_enter={delay_ms}ms"));
     let write = || {
         origin.write(b"again");
         thread::sleep(Duration::from_millis(10));
@@ -191,21 +197,53 @@ fn while_outrun(node: &Node, origin: &Volume, meanwhile: impl FnOnce()) {
 fn a_raw_volume_whose_writer_never_pauses_is_refused_and_its_retries_are_not_live() {
     let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 1).start();
     let origin = volume_with_data(&node, Access::Block, b"");
-    while_outrun(&node, &origin, || {
-        origin.snapshot("moment").refused(Code::FailedPrecondition, &["never paused", "torn"]);
-        origin.snapshot("moment").refused(Code::FailedPrecondition, &["at a recent try", "torn"]);
+    while_outrun(&node, &origin, 300, || {
+        origin.snapshot("moment").refused(Code::FailedPrecondition, &["torn", "Pause the writer"]);
+        origin
+            .snapshot("moment")
+            .refused(Code::FailedPrecondition, &["never paused, at a recent try", "torn"]);
     });
     assert_eq!(node.pool_entries(), [origin.id.as_str()]);
     restored(&node, &origin.snapshot("moment").unwrap(), Access::Block).assert_holds(b"again");
 }
 
 #[test]
-fn a_filesystem_that_is_written_faster_than_it_is_copied_is_refused_once() {
-    let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 0.25).start();
+fn a_filesystem_that_is_written_faster_than_it_is_copied_falls_back_and_is_frozen_no_more() {
+    let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 1).start();
     let origin = volume_with_data(&node, Access::EXT4, b"");
     let refused = |words| origin.snapshot("moment").refused(Code::FailedPrecondition, words);
-    while_outrun(&node, &origin, || refused(&["as fast as it can be copied", "freeze_seconds"]));
+    while_outrun(&node, &origin, 1100, || refused(&["as fast as it can be copied", "outlasted"]));
+    node.restart_agent();
     assert_eq!(freezes(&node, || refused(&["not frozen again"])), 0);
+    assert_eq!(node.pool_entries(), [origin.id.as_str()]);
+}
+
+#[test]
+fn a_device_that_counts_no_writes_is_copied_in_one_pass() {
+    let node = node_with_pool(Pool::Ext4);
+    let origin = volume_with_data(&node, Access::EXT4, b"uncounted");
+    let switch = kernel::sysfs(&kernel::mount_at(&origin.staging).source).join("queue/iostats");
+    fs::write(&switch, "0").unwrap();
+    let snapshot = origin.snapshot("moment");
+    // The setting would outlive the device.
+    fs::write(&switch, "1").unwrap();
+    restored(&node, &snapshot.unwrap(), Access::EXT4).assert_holds(b"uncounted");
+    assert_mentions(&node.agent_log(), &["one pass", "has queue/iostats off"]);
+}
+
+#[test]
+fn an_agent_that_is_stopped_during_a_live_copy_leaves_nothing() {
+    let node = node_with_pool(Pool::Ext4);
+    let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
+    let stop = || {
+        node.signal_agent(Signal::TERM);
+        wait_until("it to begin stopping", || node.agent_log().contains("stopping;"));
+    };
+    CopyPause::new(&node, Pool::Ext4, "snap", "moment")
+        .during(|| origin.snapshot("moment"), stop)
+        .refused(Code::Unavailable, &[]);
+    assert!(node.stop_agent().success() && !kernel::is_frozen(&origin.staging));
+    node.start_agent();
     assert_eq!(node.pool_entries(), [origin.id.as_str()]);
 }
 

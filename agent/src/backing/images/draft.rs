@@ -13,7 +13,7 @@ use super::space::{Reservation, SpaceNeeded};
 use super::{ImagePool, btrfs, image, reflink};
 use crate::backing::copy::{self, Target};
 use crate::backing::{
-    Backing, Contents, Draft, Error, Pool, PoolEntry, Progress, Purpose, Record, Source, recopy,
+    Backing, Contents, Draft, Error, Pool, PoolEntry, Progress, Record, Source, recopy,
 };
 use crate::crash;
 use crate::id::VolumeId;
@@ -209,8 +209,8 @@ impl Draft for ImageDraft<'_> {
         if lacks_room { Err(Error::Full) } else { Ok(()) }
     }
 
-    fn set_purpose(&mut self, purpose: Purpose) {
-        self.record.purpose = purpose;
+    fn record_mut(&mut self) -> &mut Record {
+        &mut self.record
     }
 
     fn commit(mut self: Box<Self>) -> Result<PoolEntry, Error> {

@@ -10,7 +10,7 @@ use super::zero::zero_ranges;
 use super::{LvmPool, replacement, tags};
 use crate::backing::copy::{self, Target};
 use crate::backing::group::{Allocation, Change, View};
-use crate::backing::{Draft, Error, PoolEntry, Progress, Purpose, Record, Source, recopy};
+use crate::backing::{Draft, Error, PoolEntry, Progress, Record, Source, recopy};
 use crate::device::BlockDevice;
 use crate::id::VolumeId;
 use crate::latency::DirtyMap;
@@ -170,8 +170,8 @@ impl Draft for LvmDraft<'_> {
         Ok(())
     }
 
-    fn set_purpose(&mut self, purpose: Purpose) {
-        self.record.purpose = purpose;
+    fn record_mut(&mut self) -> &mut Record {
+        &mut self.record
     }
 
     fn commit(mut self: Box<Self>) -> Result<PoolEntry, Error> {
