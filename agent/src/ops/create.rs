@@ -8,6 +8,7 @@ use crate::backing::{
     choose_sector_size, header_bytes,
 };
 use crate::filesystem::{Evidence, Filesystem, History, Policy, Refusal, Verdict, verdict};
+use crate::id::VolumeId;
 use crate::store::unix_seconds;
 use crate::volume::copy::{CopyRequest, copy_consistently};
 use crate::volume::{Error, Outcome, Report, Volume};
@@ -117,6 +118,13 @@ pub(super) fn open_source(source: Volume<'_>) -> Result<Source, Error> {
     source.check_whereabouts()?;
     let missing = || Error::NoSuchSource(source.id.clone());
     source.pool().map_err(|_| missing())?.open_source(source.id)?.ok_or_else(missing)
+}
+
+pub(super) fn open_snapshot_of(snapshot: Volume<'_>, volume: &VolumeId) -> Result<Source, Error> {
+    let not_its =
+        || Error::SnapshotOfOther { snapshot: snapshot.id.clone(), volume: volume.clone() };
+    let data = if snapshot.id.is_snapshot() { open_source(snapshot) } else { Err(not_its()) }?;
+    if data.entry.record.source.as_ref() == Some(volume) { Ok(data) } else { Err(not_its()) }
 }
 
 pub(super) fn build(

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use uuid::Uuid;
 
-use super::create::{copy_sources, filesystem_on, open_source};
+use super::create::{copy_sources, filesystem_on, open_snapshot_of, open_source};
 use super::snapshot::snapshot_record;
 use crate::backing::{Contents, PoolEntry, Progress, Purpose, Source};
 use crate::id::{VolumeId, digest};
@@ -40,8 +40,9 @@ pub fn export(
     let data = open_source(source)?;
     let volume =
         if source.id.is_snapshot() { data.entry.record.source.as_ref() } else { Some(source.id) };
-    let base_data =
-        base.map(|id| open_base(shared.find(id), volume.unwrap_or(source.id))).transpose()?;
+    let base_data = base
+        .map(|id| open_snapshot_of(shared.find(id), volume.unwrap_or(source.id)))
+        .transpose()?;
     let base =
         base_data.as_ref().map(|it| describe_snapshot(shared.get(&it.id), it)).transpose()?;
     if source.id.is_snapshot() {
@@ -63,12 +64,6 @@ pub fn export(
     entry.record.created_unix_seconds = unix_seconds();
     reader.read(describe(snapshot, entry, draft.lend(), false), base)?;
     Ok(Outcome::changed(true))
-}
-
-fn open_base(base: Volume<'_>, volume: &VolumeId) -> Result<Source, Error> {
-    let not_its = || Error::SnapshotOfOther { snapshot: base.id.clone(), volume: volume.clone() };
-    let data = if base.id.is_snapshot() { open_source(base) } else { Err(not_its()) }?;
-    if data.entry.record.source.as_ref() == Some(volume) { Ok(data) } else { Err(not_its()) }
 }
 
 fn describe_snapshot<'a>(

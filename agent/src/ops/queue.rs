@@ -18,12 +18,11 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use tokio::sync::{OwnedMutexGuard, Semaphore, watch};
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::backing::Progress;
 use crate::id::VolumeId;
-use crate::lock;
+use crate::{lock, threads};
 
 const MAX_WAITERS: usize = 8;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
@@ -195,7 +194,7 @@ impl Queue {
         let turns = Arc::clone(lock(&self.turns).entry(pool).or_insert_with(new_turns));
         tokio::spawn(async move {
             let _turn = turns.acquire().await;
-            drop(timeout(LONGEST_TURN, spawn_blocking(work)).await);
+            drop(timeout(LONGEST_TURN, threads::spawn(work)).await);
         });
         Ok(running)
     }

@@ -1,6 +1,6 @@
 //! Giving a volume the contents of one of its snapshots.
 
-use super::create::{copy_sources, open_source};
+use super::create::{copy_sources, open_snapshot_of};
 use super::wipe::check_not_staged;
 use crate::backing::{self, PoolEntry, Progress};
 use crate::id::VolumeId;
@@ -18,10 +18,7 @@ pub fn rollback(
     let mut entry = pool.entry(id)?.ok_or(backing::Error::NoSuchVolume)?;
     check_not_staged(volume)?;
     pool.check_no_other_writer(id)?;
-    let source = open_source(volume.shared.find(snapshot))?;
-    if !snapshot.is_snapshot() || source.entry.record.source.as_ref() != Some(id) {
-        return Err(Error::SnapshotOfOther { snapshot: snapshot.clone(), volume: id.clone() });
-    }
+    let source = open_snapshot_of(volume.shared.find(snapshot), id)?;
     // Data that someone has cut short or removed no longer tells how far the volume had grown.
     if entry.size < entry.record.size_bytes {
         let grown = entry.record.requested_bytes.keys().copied().max().unwrap_or(0);
