@@ -10,6 +10,7 @@ mod kernel_types;
 mod object;
 mod program;
 mod queues;
+mod reported;
 mod writes;
 
 use std::collections::HashMap;
@@ -66,6 +67,10 @@ impl Tracer {
                 })))
             }
         }
+    }
+
+    pub fn can_watch_writes(&self, device: &DeviceNode) -> bool {
+        matches!(self, Self::On(state) if lock(state).writes.is_ok()) && device.counts_io()
     }
 
     /// The caller must keep the device open, and be the only one to watch it.

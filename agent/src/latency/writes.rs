@@ -4,7 +4,6 @@
 //! at a moment when the reported sectors add up to the device's own count of them, and no write is
 //! under way. The map then has every write, and each can be read back.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
@@ -19,6 +18,7 @@ use super::dirty_map::DirtyMap;
 use super::kernel_types::KernelTypes;
 use super::object::{Function, LinkedObject};
 use super::queues::has_request_queue;
+use super::reported::Reported;
 use crate::device::DeviceNode;
 use crate::lock;
 use crate::sys::bpf;
@@ -32,7 +32,6 @@ const FUNCTIONS: [Function; 4] = [
     ("report_bio", "block_bio_queue"),
     ("report_skipped_bio", "block_bio_queue"),
 ];
-const SECTOR_BYTES: u64 = 512;
 /// The ring buffer holds 43,000 reports.
 const READ_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -51,19 +50,10 @@ struct Reader {
     _attached: Vec<OwnedFd>,
 }
 
-struct Reported {
-    sectors: u64,
-    dirty: DirtyMap,
-    /// The map lacks a write, and always will.
-    has_lost_writes: bool,
-}
-
 pub struct WriteWatch {
     tracer: Arc<WriteTracer>,
     reader: Arc<Mutex<Reader>>,
     device: DeviceNode,
-    /// The sectors that the device had counted before the reports began.
-    head_start: Cell<Option<i64>>,
 }
 
 impl WriteTracer {
@@ -106,11 +96,7 @@ impl Reader {
             if let Some((first_sector, sectors, device)) = parse(&report)
                 && let Some(reported) = self.reported.get_mut(&device)
             {
-                let bytes = first_sector * SECTOR_BYTES..(first_sector + sectors) * SECTOR_BYTES;
-                reported.sectors += sectors;
-                // Someone may have grown the device.
-                reported.has_lost_writes |= bytes.end > reported.dirty.size();
-                reported.dirty.mark(bytes);
+                reported.add(first_sector, sectors);
             }
         }
     }
@@ -138,9 +124,8 @@ impl WriteWatch {
     ) -> anyhow::Result<Self> {
         ensure!(device.counts_io(), "{device} has queue/iostats off");
         let reader = tracer.share_reader()?;
-        let watch = Self { tracer, reader, device: device.clone(), head_start: Cell::new(None) };
-        let reported = Reported { sectors: 0, dirty: DirtyMap::new(size), has_lost_writes: false };
-        lock(&watch.reader).reported.insert(watch.key(), reported);
+        let watch = Self { tracer, reader, device: device.clone() };
+        lock(&watch.reader).reported.insert(watch.key(), Reported::new(size));
         let wants_bios = u32::from(!has_request_queue(device));
         lock(&watch.tracer.watched).insert(watch.key(), wants_bios, 0)?;
         Ok(watch)
@@ -152,34 +137,21 @@ impl WriteWatch {
     /// A request that has ended is for a moment neither under way nor counted, which would later
     /// look like a lost report. So call this while nothing is written, or several times.
     pub fn calibrate(&self) -> bool {
-        let learn = |ahead, reported: &mut Reported| {
-            self.head_start.set(self.head_start.get().max(Some(ahead)));
-            Some(reported.dirty.take())
-        };
-        self.when_quiet(learn).is_some()
+        self.when_quiet(Reported::calibrate).is_some()
     }
 
     /// What has been written since the last map. `None` while a write is under way, and for good
     /// once [`Self::has_lost_writes`].
     pub fn take_dirty(&self) -> Option<DirtyMap> {
-        self.when_quiet(|ahead, reported| {
-            reported.has_lost_writes |= Some(ahead) > self.head_start.get();
-            let is_whole = Some(ahead) == self.head_start.get() && !reported.has_lost_writes;
-            is_whole.then(|| reported.dirty.take())
-        })
-    }
-
-    /// Looks once more for a lost report, when no further map is needed.
-    pub fn check_totals(&self) {
-        drop(self.take_dirty());
+        self.when_quiet(Reported::take_dirty).flatten()
     }
 
     pub fn has_lost_writes(&self) -> bool {
         self.reported(&mut lock(&self.reader)).has_lost_writes
     }
 
-    /// Unless a write is under way, tells `look` how far the device's count is ahead of the reports.
-    fn when_quiet<T>(&self, look: impl FnOnce(i64, &mut Reported) -> Option<T>) -> Option<T> {
+    /// Unless a write is under way, gives `look` the reports and the device's count.
+    fn when_quiet<T>(&self, look: impl FnOnce(&mut Reported, u64) -> T) -> Option<T> {
         let before = self.reported(&mut lock(&self.reader)).sectors;
         // Some kernels count a write to a logical volume when it begins, so once would not show that
         // all the counted ones have ended.
@@ -190,7 +162,7 @@ impl WriteWatch {
         let reported = self.reported(reader);
         let counted =
             counted.filter(|_| counted == again && is_all_read && reported.sectors == before)?;
-        look(counted.wrapping_sub(before).cast_signed(), reported)
+        Some(look(reported, counted))
     }
 
     fn reported<'r>(&self, reader: &'r mut Reader) -> &'r mut Reported {

@@ -42,7 +42,9 @@ pub fn copy_consistently(
     let start_again = || {
         if has_copied {
             // Clearing can take long, and is wasted on a copy that will be refused.
+            let lifted = lift_limits(&members);
             requests[0].volume.shared.freezer.check_copy_can_succeed(copy_id, &members, false)?;
+            drop(lifted);
             requests.iter().try_for_each(|it| it.draft.clear())?;
         }
         copy_in_one_pass(&members, copy_id, progress, is_wanted)
@@ -61,12 +63,16 @@ fn copy_in_one_pass(
     progress: &Progress,
     is_wanted: &dyn Fn() -> bool,
 ) -> Result<(), Error> {
-    // Under a low limit, the freeze would last until the throttled writes were out.
-    let lifted = Vec::from_iter(members.iter().filter_map(|it| limits::lift(it.staged.as_ref())));
+    let lifted = lift_limits(members);
     let attempt = prepare_to_freeze(members, copy_id, !lifted.is_empty())?;
     while_frozen(members, attempt.as_ref(), is_wanted, &|unfrozen, may_continue| {
         copy_all(members, unfrozen, progress, may_continue)
     })
+}
+
+/// A low limit would slow the trial copy, and a freeze would last until the throttled writes were out.
+fn lift_limits(members: &[Member<'_>]) -> Vec<limits::Lifted> {
+    members.iter().filter_map(|it| limits::lift(it.staged.as_ref())).collect()
 }
 
 /// `None` if nothing is mounted.

@@ -19,7 +19,6 @@ use super::member::Member;
 use crate::backing::{self, COPY_SAMPLE_BYTES};
 use crate::device::{BlockDevice, DeviceInstance};
 use crate::id::VolumeId;
-use crate::latency::Tracer;
 use crate::mount::{OpenMount, table};
 use crate::store::{self, Durability};
 use crate::sys::{self, Failure, IoContext};
@@ -134,11 +133,15 @@ impl Freezer {
         let (cloned, copied): (Vec<_>, Vec<_>) =
             members.iter().map(|it| it.request).partition(|it| it.draft.shares_blocks());
         let (limit_seconds, data_bytes) = (limit.as_secs_f64(), sum_of_data(&copied)?);
+        let tracer = &members[0].request.volume.shared.registry.tracer;
         let conditions = CopyConditions {
             limit_seconds,
             data_bytes: data_bytes + sum_of_data(&cloned)?,
             shares_blocks: copied.is_empty(),
-            is_traced: matches!(members[0].request.volume.shared.registry.tracer, Tracer::On(_)),
+            is_traced: members
+                .iter()
+                .flat_map(|it| &it.storage)
+                .all(|it| tracer.can_watch_writes(it)),
         };
         let path = self.failed_path(copy_id);
         if let Some(failed) = store::read::<FailedCopy>(&path)?

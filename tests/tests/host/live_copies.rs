@@ -1,6 +1,7 @@
 //! Copies of volumes that are being written to.
 
 use std::fs::{self, File};
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
@@ -56,7 +57,7 @@ fn fragmented_volume(node: &Node, access: Access) -> Volume {
 
 #[track_caller]
 fn assert_copied_live(node: &Node, count: usize) {
-    assert_eq!(node.agent_log().matches("copied live").count(), count);
+    assert_eq!(node.agent_log().matches("INFO copied live").count(), count);
 }
 
 cases!(each_live_snapshot_restores_to_one_instant_with_every_synced_write:
@@ -218,17 +219,37 @@ fn a_filesystem_that_is_written_faster_than_it_is_copied_falls_back_and_is_froze
     assert_eq!(node.pool_entries(), [origin.id.as_str()]);
 }
 
+/// Runs `work` while the volume's device counts no I/O.
+fn without_iostats<T>(volume: &Volume, work: impl FnOnce() -> T) -> T {
+    let switch = kernel::sysfs(&kernel::mount_at(&volume.staging).source).join("queue/iostats");
+    fs::write(&switch, "0").unwrap();
+    let result = panic::catch_unwind(AssertUnwindSafe(work));
+    // The setting would outlive the device.
+    fs::write(&switch, "1").unwrap();
+    result.unwrap()
+}
+
 #[test]
 fn a_device_that_counts_no_writes_is_copied_in_one_pass() {
     let node = node_with_pool(Pool::Ext4);
     let origin = volume_with_data(&node, Access::EXT4, b"uncounted");
-    let switch = kernel::sysfs(&kernel::mount_at(&origin.staging).source).join("queue/iostats");
-    fs::write(&switch, "0").unwrap();
-    let snapshot = origin.snapshot("moment");
-    // The setting would outlive the device.
-    fs::write(&switch, "1").unwrap();
-    restored(&node, &snapshot.unwrap(), Access::EXT4).assert_holds(b"uncounted");
+    let snapshot = without_iostats(&origin, || origin.snapshot("moment").unwrap());
+    restored(&node, &snapshot, Access::EXT4).assert_holds(b"uncounted");
     assert_mentions(&node.agent_log(), &["one pass", "has queue/iostats off"]);
+}
+
+#[test]
+fn a_copy_that_outlasted_its_freeze_is_tried_again_once_it_can_be_live() {
+    let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 5).start();
+    let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
+    without_iostats(&origin, || {
+        CopyPause::at(&node, ("pwrite64", 1), "snap", "moment")
+            .during(|| origin.snapshot("moment"), || assert_write_passes(&origin))
+            .refused(Code::FailedPrecondition, &["outlasted"]);
+        origin.snapshot("moment").refused(Code::FailedPrecondition, &["not frozen again"]);
+    });
+    origin.snapshot("moment").unwrap();
+    assert_copied_live(&node, 1);
 }
 
 #[test]

@@ -114,7 +114,7 @@ impl LiveCopy<'_, '_> {
         crash::point("copy.caught_up");
 
         let frozen = self.finish(may_continue)?;
-        self.watched.iter().try_for_each(Watched::confirm_complete)?;
+        self.watched.iter().try_for_each(|it| it.confirm_complete(may_continue))?;
         if counts_before.contains(&None) || counts() != counts_before {
             return Err(Error::Torn);
         }
@@ -127,17 +127,17 @@ impl LiveCopy<'_, '_> {
 
     /// Returns the number of rounds.
     fn catch_up(&self, may_continue: &dyn Fn() -> bool) -> Result<u32, Error> {
-        let mut last_copy = Duration::ZERO;
+        let mut is_too_long = false;
         let rounds = repeat::until_short(|| {
             let maps = self.watched.iter().map(|it| it.sync_and_take_map(may_continue));
             let (maps, began) = (maps.collect::<Result<Vec<_>, _>>()?, Instant::now());
             self.copy_again(&maps, may_continue)?;
-            last_copy = began.elapsed();
-            Ok(!self.watched.iter().any(Watched::has_stalled_for_a_map))
+            // The next may take as long, and so could not be the last.
+            is_too_long = self.attempt.is_some_and(|it| began.elapsed() > it.limit);
+            Ok(is_too_long || !self.watched.iter().any(Watched::has_stalled_for_a_map))
         })?;
-        // The next would take about as long.
-        self.is_outrun.set(self.attempt.is_some_and(|it| last_copy > it.limit));
-        if self.is_outrun.get() { Err(Error::Torn) } else { Ok(rounds) }
+        self.is_outrun.set(is_too_long);
+        if is_too_long { Err(Error::Torn) } else { Ok(rounds) }
     }
 
     /// Returns how long the filesystems were frozen.

@@ -90,13 +90,17 @@ impl<'m, 'a> Watched<'m, 'a> {
         })
     }
 
-    /// A count that lagged may have hidden a lost report from the last round.
-    pub fn confirm_complete(&self) -> Result<(), Error> {
-        for _ in (0..SAMPLES).take_while(|_| !self.is_mounted()) {
-            thread::sleep(SAMPLE_INTERVAL);
-            self.watch.check_totals();
+    /// A count that lagged may have hidden a lost report from the last round, so the totals have to
+    /// match again later.
+    pub fn confirm_complete(&self, may_continue: &dyn Fn() -> bool) -> Result<(), Error> {
+        if self.is_mounted() {
+            return if self.has_lost_writes() { Err(Error::Torn) } else { Ok(()) };
         }
-        if self.has_lost_writes() { Err(Error::Torn) } else { Ok(()) }
+        for _ in 0..SAMPLES {
+            thread::sleep(SAMPLE_INTERVAL);
+            drop(self.watch.take_dirty());
+        }
+        self.take_map(self.patience, may_continue).map(drop)
     }
 
     pub fn sync_and_take_map(&self, may_continue: &dyn Fn() -> bool) -> Result<DirtyMap, Error> {
