@@ -71,6 +71,12 @@ impl<'a> PoolLab<'a> {
         self.restart_agent();
     }
 
+    /// From now on, and until the next [`Self::write_config`], no copy is live.
+    pub fn turn_tracing_off(&self) {
+        self.run(format!(r"sed -i '/^\[metrics\]/a trace_latency = false' {CONFIG}"));
+        self.restart_agent();
+    }
+
     /// Adds lines to the `[Service]` section of the agent's unit, for its next start.
     pub fn override_unit(&self, lines: &str) {
         self.run(format!(

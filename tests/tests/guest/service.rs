@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use blockagent_tests::guest::{self, Guest};
+use blockagent_tests::guest::{self, Guest, PoolLab};
 use blockagent_tests::{Access, Code, MIB, Refusal, SHIM_UID, Source, assert_mentions, wait_until};
 use serde_json::Value;
 
@@ -128,6 +128,8 @@ fn the_journal_has_each_change_under_its_volume_and_caller() {
 #[test]
 fn stopping_the_service_thaws_what_a_killed_agent_had_frozen() {
     let guest = guest::shared();
+    let lab = PoolLab::new(&guest);
+    lab.turn_tracing_off();
     let volume = guest.create(Source::Empty, "frozen", 256 * MIB, Access::EXT4).unwrap();
     volume.bring_up();
     let (target, pid) = (volume.target.display(), guest.agent_pid());

@@ -80,6 +80,9 @@ fn a_raw_volume_that_is_written_to_during_its_copy_gives_no_torn_snapshot() {
     let guest = guest::shared();
     let lab = PoolLab::new(&guest);
     pool_on_two_disks(&lab, "lvm");
+    // A live copy would succeed if the scheduler happened to hold the writer up for a round.
+    lab.turn_tracing_off();
+    lab.ready(POOL, 2);
     let volume = lab.volume_in_use(POOL, "data", 128 * MIB, Access::Block);
     let mut writer = lab.start(format!(
         "dd if=/dev/urandom of={} bs=512 oflag=direct status=none & sleep 0.5; echo writing; cat; kill $!",
