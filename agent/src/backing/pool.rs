@@ -138,7 +138,9 @@ pub trait Draft {
     ) -> Result<(), Error>;
 
     /// Whether [`Self::copy_from`] would be over before a writer noticed.
-    fn is_copied_at_once(&self, source: &Source) -> bool;
+    fn is_copied_at_once(&self, _source: &Source) -> bool {
+        false
+    }
 
     /// As [`Self::copy_from`], but never keeps the source's writers waiting for long. What they
     /// write meanwhile may or may not be in the copy.
@@ -147,7 +149,9 @@ pub trait Draft {
         source: &Source,
         progress: &Progress,
         may_continue: &dyn Fn() -> bool,
-    ) -> Result<(), Error>;
+    ) -> Result<(), Error> {
+        self.copy_from(source, progress, may_continue)
+    }
 
     /// After [`Self::copy_live`], makes these parts what the source has there now.
     fn copy_again(

@@ -124,19 +124,6 @@ impl Draft for LvmDraft<'_> {
         })
     }
 
-    fn is_copied_at_once(&self, _: &Source) -> bool {
-        false
-    }
-
-    fn copy_live(
-        &self,
-        source: &Source,
-        progress: &Progress,
-        may_continue: &dyn Fn() -> bool,
-    ) -> Result<(), Error> {
-        self.copy_from(source, progress, may_continue)
-    }
-
     fn copy_again(
         &self,
         source: &Source,
