@@ -31,21 +31,23 @@ impl Reported {
 
     /// Forgets the writes so far, unless one of them has yet to happen.
     pub fn calibrate(&mut self, counted: u64) {
-        if self.lead_of(counted) >= self.head_start {
-            self.head_start = self.lead_of(counted);
+        let lead = self.lead_of(counted);
+        if self.head_start.is_none_or(|head_start| lead >= head_start) {
+            self.head_start = Some(lead);
             self.dirty.take();
         }
     }
 
     /// `None` unless the reports add up to the count.
     pub fn take_dirty(&mut self, counted: u64) -> Option<DirtyMap> {
-        self.has_lost_writes |= self.lead_of(counted) > self.head_start;
-        let is_whole = self.lead_of(counted) == self.head_start && !self.has_lost_writes;
+        let lead = self.lead_of(counted);
+        self.has_lost_writes |= self.head_start.is_none_or(|head_start| lead > head_start);
+        let is_whole = self.head_start == Some(lead) && !self.has_lost_writes;
         is_whole.then(|| self.dirty.take())
     }
 
-    fn lead_of(&self, counted: u64) -> Option<i64> {
-        Some(counted.wrapping_sub(self.sectors).cast_signed())
+    fn lead_of(&self, counted: u64) -> i64 {
+        counted.wrapping_sub(self.sectors).cast_signed()
     }
 }
 
