@@ -4,12 +4,11 @@
 set -eu
 version=1.34
 helm_version=4
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/blockagent
 path=$PATH
 
-# provide FOLDER PROGRAMS PACKAGE...: unless PATH has all of the programs, adds the packages to it.
+# provide NAME PROGRAMS PACKAGE...: unless PATH has all of the programs, adds the packages to it.
 provide() {
-    prefix=$cache/$1
+    name=$1
     missing=
     for program in $2; do
         command -v "$program" >/dev/null || missing="$missing $program"
@@ -17,18 +16,12 @@ provide() {
     shift 2
     [ -n "$missing" ] || return 0
 
-    if [ ! -e "$prefix/installed" ]; then
-        if ! command -v micromamba >/dev/null; then
-            echo "The Kubernetes tests need these on PATH:$missing" >&2
-            echo "Install them, or install micromamba, which then gets them from conda-forge." >&2
-            exit 1
-        fi
-        rm -rf "$prefix"
-        micromamba create --yes --quiet --prefix "$prefix" --override-channels \
-            --channel conda-forge "$@" >&2
-        touch "$prefix/installed"
+    if ! programs=$("$(dirname "$0")/../../conda-forge.sh" "$name" "$@"); then
+        echo "The Kubernetes tests need these on PATH:$missing" >&2
+        echo "Install them, or micromamba, which then gets them from conda-forge." >&2
+        exit 1
     fi
-    path=$prefix/bin:$path
+    path=$programs:$path
 }
 
 provide kubernetes-$version \

@@ -25,19 +25,13 @@ if [ ! -e "$sysroot" ]; then
 fi
 
 if [ ! -d "$(rustc --print target-libdir --target $target)" ]; then
-    rust=${XDG_CACHE_HOME:-$HOME/.cache}/blockagent/rust-arm64-$conda_rust
-    if [ ! -e "$rust/installed" ]; then
-        if ! command -v micromamba >/dev/null; then
-            echo "The arm64 test needs Rust's library for it. Run: rustup target add $target" >&2
-            echo "Or install micromamba, which then gets a toolchain from conda-forge." >&2
-            exit 1
-        fi
-        rm -rf "$rust"
-        micromamba create --yes --quiet --prefix "$rust" --override-channels \
-            --channel conda-forge rust=$conda_rust rust-std-$target=$conda_rust
-        touch "$rust/installed"
+    if ! programs=$(tests/conda-forge.sh rust-arm64-$conda_rust \
+        rust=$conda_rust rust-std-$target=$conda_rust); then
+        echo "The arm64 test needs Rust's library for it. Run: rustup target add $target" >&2
+        echo "Or install micromamba, which then gets a toolchain from conda-forge." >&2
+        exit 1
     fi
-    export RUSTC="$rust/bin/rustc"
+    export RUSTC="$programs/rustc"
 fi
 "${RUSTC:-rustc}" --version
 
