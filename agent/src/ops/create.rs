@@ -137,33 +137,33 @@ pub(super) fn build(
     let contents = source.as_ref().map_or(Contents::Empty, Contents::CopyOf);
     let mut draft = volume.pool()?.create(volume.id, record, size_limit, contents)?;
     if let Some(source) = source {
-        copy_sources(volume, vec![(source, &*draft)], progress, &|| true)?;
-        // A live copy is of the moment at which it ends.
-        draft.record_mut().created_unix_seconds = unix_seconds();
+        let time = copy_sources(volume, vec![(source, &*draft)], progress, &|| true)?;
+        draft.record_mut().created_unix_seconds = time;
     }
     finish(volume, draft.commit()?, true)
 }
 
 /// Copies each source into its draft, all at one instant, and closes it. `copy` is what is being
-/// made, or the first of several.
+/// made, or the first of several. Returns the time of that instant, in Unix seconds.
 pub(super) fn copy_sources(
     copy: Volume<'_>,
     sources: Vec<(Source, &dyn Draft)>,
     progress: &Progress,
     is_wanted: &dyn Fn() -> bool,
-) -> Result<(), Error> {
+) -> Result<u64, Error> {
     let ids = Vec::from_iter(sources.iter().map(|(source, _)| source.id.clone()));
     let originals = Vec::from_iter(ids.iter().map(|id| copy.shared.get(id)));
     let requests = originals.iter().zip(&sources);
     let requests =
         requests.map(|(&volume, (source, draft))| CopyRequest { volume, source, draft: *draft });
-    match copy_consistently(&Vec::from_iter(requests), copy.id, progress, is_wanted) {
+    let time = match copy_consistently(&Vec::from_iter(requests), copy.id, progress, is_wanted) {
         _ if !is_wanted() => return Err(Error::Abandoned),
         copied => copied?,
-    }
+    };
     drop(sources);
     originals.iter().try_for_each(|it| it.backing.check_no_other_writer(it.id))?;
-    Ok(copy.shared.forget_failed_copy(copy.id)?)
+    copy.shared.forget_failed_copy(copy.id)?;
+    Ok(time)
 }
 
 /// The supported filesystem that is on it, if one is.

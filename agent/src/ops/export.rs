@@ -8,7 +8,6 @@ use super::create::{copy_sources, filesystem_on, open_snapshot_of, open_source};
 use super::snapshot::snapshot_record;
 use crate::backing::{Contents, PoolEntry, Progress, Purpose, Source};
 use crate::id::{VolumeId, digest};
-use crate::store::unix_seconds;
 use crate::volume::{Error, Outcome, Report, Volume};
 
 /// The process that reads.
@@ -60,8 +59,7 @@ pub fn export(
     let copied = copy_sources(snapshot, vec![(data, &*draft)], progress, &|| reader.is_there());
     // No later call has this id.
     shared.forget_failed_copy(&id)?;
-    copied?;
-    entry.record.created_unix_seconds = unix_seconds();
+    entry.record.created_unix_seconds = copied?;
     reader.read(describe(snapshot, entry, draft.lend(), false), base)?;
     Ok(Outcome::changed(true))
 }

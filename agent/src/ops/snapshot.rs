@@ -59,9 +59,8 @@ pub fn snapshot_group(
         )?);
     }
     let pairs = sources.into_iter().zip(drafts.iter().map(|draft| &**draft)).collect();
-    copy_sources(snapshots[0], pairs, progress, &|| true)?;
-    let now = unix_seconds();
-    drafts.iter_mut().for_each(|draft| draft.record_mut().created_unix_seconds = now);
+    let time = copy_sources(snapshots[0], pairs, progress, &|| true)?;
+    drafts.iter_mut().for_each(|draft| draft.record_mut().created_unix_seconds = time);
 
     let in_pools = snapshots.iter().map(|it| (it.id.clone(), it.pool_name().unwrap_or_default()));
     let group = UnfinishedGroup { instant, snapshots: in_pools.collect() };

@@ -9,6 +9,7 @@ use super::member::{Member, while_frozen};
 use super::{Error, Volume, limits};
 use crate::backing::{self, Draft, Progress, Source};
 use crate::id::VolumeId;
+use crate::store::unix_seconds;
 
 /// One copy to make: `source`, which is `volume`'s data, into `draft`.
 #[derive(Clone, Copy)]
@@ -18,14 +19,14 @@ pub struct CopyRequest<'a> {
     pub draft: &'a dyn Draft,
 }
 
-/// The copies have all that had been written by one instant, and nothing later. A failure is
-/// remembered under `copy_id`. They are stopped once `is_wanted` says no.
+/// The copies have all that had been written by one instant, and nothing later. Returns its time,
+/// in Unix seconds. A failure is remembered under `copy_id`. They stop once `is_wanted` says no.
 pub fn copy_consistently(
     requests: &[CopyRequest<'_>],
     copy_id: &VolumeId,
     progress: &Progress,
     is_wanted: &dyn Fn() -> bool,
-) -> Result<(), Error> {
+) -> Result<u64, Error> {
     let members = requests.iter().map(Member::open).collect::<Result<Vec<_>, _>>()?;
     let is_noticed = |it: &Member<'_>| {
         it.device.is_some() && !it.request.draft.is_copied_at_once(it.request.source)
@@ -33,11 +34,11 @@ pub fn copy_consistently(
     if !members.iter().any(is_noticed) {
         return copy_in_one_pass(&members, copy_id, progress, is_wanted);
     }
-    let Some(Fallback { why, has_copied }) =
-        live_copy::copy(&members, copy_id, progress, is_wanted)?
-    else {
-        return Ok(());
-    };
+    let Fallback { why, has_copied } =
+        match live_copy::copy(&members, copy_id, progress, is_wanted)? {
+            Ok(time) => return Ok(time),
+            Err(fallback) => fallback,
+        };
     tracing::warn!(volume_id = %copy_id, "copying in one pass, not live: {why}");
     let start_again = || {
         if has_copied {
@@ -62,7 +63,7 @@ fn copy_in_one_pass(
     copy_id: &VolumeId,
     progress: &Progress,
     is_wanted: &dyn Fn() -> bool,
-) -> Result<(), Error> {
+) -> Result<u64, Error> {
     let lifted = lift_limits(members);
     let attempt = prepare_to_freeze(members, copy_id, !lifted.is_empty())?;
     while_frozen(members, attempt.as_ref(), is_wanted, &|unfrozen, may_continue| {
@@ -99,7 +100,8 @@ fn copy_all(
     unfrozen: &[&Member<'_>],
     progress: &Progress,
     may_continue: &dyn Fn() -> bool,
-) -> Result<(), Error> {
+) -> Result<u64, Error> {
+    let time = unix_seconds();
     let flush = || unfrozen.iter().try_for_each(|it| it.flush_device());
     flush()?;
     let counts = Vec::from_iter(unfrozen.iter().map(|it| (it, it.write_count())));
@@ -120,7 +122,7 @@ fn copy_all(
         draft.copy_from(source, progress, &|| may_continue() && is_consistent())
     });
     match copied.and_then(|()| Ok(flush_again()?)) {
-        Ok(()) if is_consistent() => Ok(()),
+        Ok(()) if is_consistent() => Ok(time),
         Ok(()) => Err(Error::Torn),
         Err(backing::Error::CopyStopped) if may_continue() => Err(Error::Torn),
         Err(error) => Err(error.into()),

@@ -171,16 +171,16 @@ impl Freezer {
         store::remove(&self.failed_path(id), Durability::Volatile).map(drop)
     }
 
-    /// Runs `copy` while the filesystem is frozen. Returns false, without running it, if the
+    /// Runs `copy` while the filesystem is frozen. Returns `None`, without running it, if the
     /// filesystem has shut down or someone else has frozen it.
-    pub(super) fn run_frozen(
+    pub(super) fn run_frozen<T>(
         &self,
         id: &VolumeId,
         device: &BlockDevice,
         mount: &OpenMount,
         attempt: &CopyAttempt,
-        copy: impl FnOnce(&dyn Fn() -> bool) -> Result<(), Error>,
-    ) -> Result<bool, Error> {
+        copy: impl FnOnce(&dyn Fn() -> bool) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
         if self.is_stopping() {
             return Err(Error::Stopping);
         }
@@ -194,7 +194,7 @@ impl Freezer {
         if let Err(error) = sys::fs::freeze(mount.dir()) {
             store::remove(&path, Durability::Volatile)?;
             return match error.raw_os_error() {
-                Some(libc::EBUSY | libc::EIO) => Ok(false),
+                Some(libc::EBUSY | libc::EIO) => Ok(None),
                 _ => Err(Failure::new("freeze the source", error).into()),
             };
         }
@@ -232,10 +232,10 @@ impl Freezer {
         let error = match result {
             _ if !in_time && self.is_stopping() => return Err(Error::Stopping),
             _ if !in_time => Error::FreezeExpired(attempt.limit.as_secs_f64()),
-            Ok(()) if !was_frozen => return Err(Error::Torn),
+            Ok(_) if !was_frozen => return Err(Error::Torn),
             Err(error @ Error::Backing(backing::Error::System(_))) => error,
             // A lack of space needs no record: the next attempt is refused before its freeze.
-            result => return result.map(|()| true),
+            result => return result.map(Some),
         };
         let failed = FailedCopy { conditions: attempt.conditions, error: error.to_string() };
         store::make_folder(&self.failed_dir, 0o700)?;

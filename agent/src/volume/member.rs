@@ -67,26 +67,26 @@ impl<'a> Member<'a> {
 }
 
 /// It is given the members that are not frozen, and a function that says whether it may go on.
-type FrozenWork<'w, 'a> = &'w dyn Fn(&[&Member<'a>], &dyn Fn() -> bool) -> Result<(), Error>;
+type FrozenWork<'w, 'a, T> = &'w dyn Fn(&[&Member<'a>], &dyn Fn() -> bool) -> Result<T, Error>;
 
 /// Freezes the mounted members, one inside the other, and then runs `work`. Each has its own timer,
 /// so one that hangs in its freeze keeps no other frozen. With no `attempt`, none is frozen.
-pub(super) fn while_frozen<'a>(
+pub(super) fn while_frozen<'a, T>(
     members: &[Member<'a>],
     attempt: Option<&CopyAttempt>,
     may_continue: &dyn Fn() -> bool,
-    work: FrozenWork<'_, 'a>,
-) -> Result<(), Error> {
+    work: FrozenWork<'_, 'a, T>,
+) -> Result<T, Error> {
     freeze_the_rest(members, &[], attempt, may_continue, work)
 }
 
-fn freeze_the_rest<'a>(
+fn freeze_the_rest<'a, T>(
     members: &[Member<'a>],
     unfrozen: &[&Member<'a>],
     attempt: Option<&CopyAttempt>,
     may_continue: &dyn Fn() -> bool,
-    work: FrozenWork<'_, 'a>,
-) -> Result<(), Error> {
+    work: FrozenWork<'_, 'a, T>,
+) -> Result<T, Error> {
     if !may_continue() {
         return Err(backing::Error::CopyStopped.into());
     }
@@ -96,8 +96,8 @@ fn freeze_the_rest<'a>(
         let the_rest = |is_in_time: &dyn Fn() -> bool| {
             freeze_the_rest(rest, unfrozen, Some(attempt), &|| is_in_time() && may_continue(), work)
         };
-        if shared.freezer.run_frozen(id, device, mount, attempt, the_rest)? {
-            return Ok(());
+        if let Some(done) = shared.freezer.run_frozen(id, device, mount, attempt, the_rest)? {
+            return Ok(done);
         }
     }
     freeze_the_rest(rest, &[unfrozen, &[member]].concat(), attempt, may_continue, work)

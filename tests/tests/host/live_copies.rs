@@ -55,6 +55,10 @@ fn fragmented_volume(node: &Node, access: Access) -> Volume {
     volume
 }
 
+fn unix_seconds() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
+}
+
 #[track_caller]
 fn assert_copied_live(node: &Node, count: usize) {
     assert_eq!(node.agent_log().matches("INFO copied live").count(), count);
@@ -143,7 +147,7 @@ fn what_is_written_zeroed_or_discarded_behind_a_live_copy_is_copied_again(
 fn a_filesystem_is_writable_during_a_copy_that_outlasts_the_freezes_bound() {
     let node = Node::builder().pool(Pool::Ext4, GIB).set("pool.freeze_seconds", 5).start();
     let origin = volume_with_data(&node, Access::EXT4, &data::noise(1, 16 * MIB));
-    let began = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+    let began = unix_seconds();
     let meanwhile = || {
         assert!(!kernel::is_frozen(&origin.staging));
         thread::sleep(Duration::from_secs(6));
@@ -156,6 +160,28 @@ fn a_filesystem_is_writable_during_a_copy_that_outlasts_the_freezes_bound() {
         snapshot.creation_time.unwrap().seconds as u64 >= began + 6,
         "it is dated at its start"
     );
+}
+
+#[test]
+fn a_raw_volumes_snapshot_has_every_write_from_before_its_time() {
+    let node = node_with_pool(Pool::Ext4);
+    let origin = volume_with_data(&node, Access::Block, b"");
+    let (mut ledger, mut synced_at) = (Ledger::create(&origin.data_path()), Vec::new());
+    let write = || {
+        ledger.write_next();
+        ledger.sync();
+        synced_at.push((ledger.written, unix_seconds()));
+        thread::sleep(Duration::from_millis(200));
+    };
+    // The check of the trace, which follows the last round, then takes seconds.
+    let _trace = node.trace_agent("-e clock_nanosleep -e inject=clock_nanosleep:delay_enter=60ms");
+    let snapshot = while_repeating(write, || origin.snapshot("moment").unwrap());
+
+    assert_copied_live(&node, 1);
+    let found = Ledger::verify(&restored(&node, &snapshot, Access::Block).data_path());
+    let (_, first_missed_at) = synced_at.iter().find(|(written, _)| *written > found).unwrap();
+    let time = snapshot.creation_time.unwrap().seconds as u64;
+    assert!(time <= *first_missed_at, "it is dated {time}, and lacks a write of {first_missed_at}");
 }
 
 cases!(a_copy_whose_trace_has_dropped_writes_falls_back_to_one_pass:

@@ -23,6 +23,7 @@ use crate::backing::Progress;
 use crate::crash;
 use crate::id::VolumeId;
 use crate::latency::DirtyMap;
+use crate::store::unix_seconds;
 
 /// How long to wait for a raw volume's writer to pause, if one atomic step can be taken instead.
 const REFLINK_PATIENCE: Duration = Duration::from_secs(1);
@@ -52,15 +53,15 @@ struct LiveCopy<'m, 'a> {
     is_outrun: Cell<bool>,
 }
 
-/// `None` once the copies are made.
+/// Returns the time of the copies in Unix seconds, if they were made.
 pub(super) fn copy(
     members: &[Member<'_>],
     copy_id: &VolumeId,
     progress: &Progress,
     is_wanted: &dyn Fn() -> bool,
-) -> Result<Option<Fallback>, Error> {
+) -> Result<Result<u64, Fallback>, Error> {
     let Volumes { freezer, failed_live_copies, .. } = members[0].request.volume.shared;
-    let not_begun = |why| Ok(Some(Fallback { why, has_copied: false }));
+    let not_begun = |why| Ok(Err(Fallback { why, has_copied: false }));
     if let Some(why) = failed_live_copies.recent(copy_id) {
         return not_begun(format!("{why}, at a recent try"));
     }
@@ -79,7 +80,7 @@ pub(super) fn copy(
     match live.run(progress, &may_continue) {
         Err(Error::Torn) => {}
         Err(_) if freezer.is_stopping() => return Err(Error::Stopping),
-        result => return result.map(|()| None),
+        result => return result.map(Ok),
     }
     let why = live.why_it_gave_up();
     failed_live_copies.add(copy_id, why, began.elapsed());
@@ -88,7 +89,7 @@ pub(super) fn copy(
     if why == GaveUp::NoPause && live.watched.iter().any(needs_pause) {
         return Err(Error::Torn);
     }
-    Ok(Some(Fallback { why: why.to_string(), has_copied: true }))
+    Ok(Err(Fallback { why: why.to_string(), has_copied: true }))
 }
 
 fn patience_for_a_pause(members: &[Member<'_>]) -> Duration {
@@ -100,8 +101,8 @@ fn patience_for_a_pause(members: &[Member<'_>]) -> Duration {
 }
 
 impl LiveCopy<'_, '_> {
-    /// Fails with [`Error::Torn`] if it gives up.
-    fn run(&self, progress: &Progress, may_continue: &dyn Fn() -> bool) -> Result<(), Error> {
+    /// Returns the time of the copies. Fails with [`Error::Torn`] if it gives up.
+    fn run(&self, progress: &Progress, may_continue: &dyn Fn() -> bool) -> Result<u64, Error> {
         let unwatched = self.members.iter().filter(|it| it.storage.is_none());
         let counts = || Vec::from_iter(unwatched.clone().map(Member::write_count));
         let counts_before = counts();
@@ -113,7 +114,7 @@ impl LiveCopy<'_, '_> {
         let rounds = self.catch_up(may_continue)?;
         crash::point("copy.caught_up");
 
-        let frozen = self.finish(may_continue)?;
+        let (time, frozen) = self.finish(may_continue)?;
         self.watched.iter().try_for_each(|it| it.confirm_complete(may_continue))?;
         if counts_before.contains(&None) || counts() != counts_before {
             return Err(Error::Torn);
@@ -122,7 +123,7 @@ impl LiveCopy<'_, '_> {
             let (volume_id, frozen_ms) = (watched.member.request.volume.id, frozen.as_millis());
             tracing::info!(%volume_id, rounds, frozen_ms, "copied live");
         }
-        Ok(())
+        Ok(time)
     }
 
     /// Returns the number of rounds.
@@ -140,26 +141,28 @@ impl LiveCopy<'_, '_> {
         if is_too_long { Err(Error::Torn) } else { Ok(rounds) }
     }
 
-    /// Returns how long the filesystems were frozen.
-    fn finish(&self, may_continue: &dyn Fn() -> bool) -> Result<Duration, Error> {
+    /// Returns the time of the copies, and how long the filesystems were frozen.
+    fn finish(&self, may_continue: &dyn Fn() -> bool) -> Result<(u64, Duration), Error> {
         let lifted =
             self.attempt.map(|_| Vec::from_iter(self.watched.iter().map(Watched::lift_limits)));
         let began = Instant::now();
-        while_frozen(self.members, self.attempt, may_continue, &|unfrozen, may_continue| {
-            self.copy_until_quiet(unfrozen, may_continue)
-        })?;
-        Ok(lifted.map_or(Duration::ZERO, |_| began.elapsed()))
+        let time =
+            while_frozen(self.members, self.attempt, may_continue, &|unfrozen, may_continue| {
+                self.copy_until_quiet(unfrozen, may_continue)
+            })?;
+        Ok((time, lifted.map_or(Duration::ZERO, |_| began.elapsed())))
     }
 
     /// Once no map has anything, each copy equals its source at an instant between the last two
-    /// rounds, and that instant is the same for all.
+    /// rounds, and that instant is the same for all. Returns its time.
     fn copy_until_quiet(
         &self,
         unfrozen: &[&Member<'_>],
         may_continue: &dyn Fn() -> bool,
-    ) -> Result<(), Error> {
+    ) -> Result<u64, Error> {
         let patience = self.attempt.map_or(patience_for_a_pause(self.members), |_| FROZEN_PATIENCE);
         repeat::within(patience, may_continue, || {
+            let time = unix_seconds();
             // One device's cache may hold a write while a later one to another has reached its storage.
             if self.members.len() > 1 {
                 unfrozen.iter().try_for_each(|it| it.flush_device())?;
@@ -169,7 +172,7 @@ impl LiveCopy<'_, '_> {
             let maps = self.watched.iter().map(|it| it.take_map(patience, may_continue));
             let maps = maps.collect::<Result<Vec<_>, _>>()?;
             self.copy_again(&maps, may_continue)?;
-            Ok((are_idle && maps.iter().all(DirtyMap::is_empty)).then_some(()))
+            Ok((are_idle && maps.iter().all(DirtyMap::is_empty)).then_some(time))
         })
     }
 

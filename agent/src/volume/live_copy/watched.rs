@@ -138,13 +138,11 @@ impl<'m, 'a> Watched<'m, 'a> {
         may_continue: &dyn Fn() -> bool,
         look: impl Fn(&dyn Fn() -> bool) -> Result<T, Error>,
     ) -> Result<(T, Duration), Error> {
-        let (_lifted, seen) = (self.lift_limits(), Cell::new(None));
+        let _lifted = self.lift_limits();
         // The freeze has to write out whatever was cached during the last sync.
         repeat::until_short(|| Ok(self.member.sync().map(|()| may_continue())?))?;
         let (alone, began) = (std::slice::from_ref(self.member), Instant::now());
-        while_frozen(alone, self.attempt, may_continue, &|_, may_continue| {
-            look(may_continue).map(|it| seen.set(Some(it)))
-        })?;
-        Ok((seen.take().ok_or(Error::Torn)?, began.elapsed()))
+        let seen = while_frozen(alone, self.attempt, may_continue, &|_, it| look(it))?;
+        Ok((seen, began.elapsed()))
     }
 }
