@@ -1,5 +1,6 @@
 //! Waiting for conditions, and checking refusals.
 
+use std::error::Error;
 use std::fmt::Debug;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -39,7 +40,10 @@ pub fn retry<T>(mut call: impl FnMut() -> Result<T, Status>) -> Result<T, Status
     loop {
         let result = call();
         let code = result.as_ref().map_or_else(Status::code, |_| Code::Ok);
-        let uncertain = matches!(code, Aborted | Cancelled | DeadlineExceeded | Unavailable);
+        // Their gRPC library reports a broken connection as UNAVAILABLE. tonic's is UNKNOWN, with a cause.
+        let is_broken = result.as_ref().is_err_and(|status| status.source().is_some());
+        let uncertain =
+            is_broken || matches!(code, Aborted | Cancelled | DeadlineExceeded | Unavailable);
         if !uncertain || start.elapsed() > WAIT_TIMEOUT {
             return result;
         }
