@@ -30,12 +30,18 @@ use Step::*;
 
 impl Step {
     /// The host's walk covers the others, except among the first stage's.
-    fn is_worth_a_kill_at(self, point: &str) -> bool {
+    fn is_worth_a_kill_at(self, point: &str, nth: usize) -> bool {
         let is_new = ["luks.", "limits."].iter().any(|prefix| point.starts_with(prefix));
         match self {
             FirstStage => true,
             SecondAttempt => ["luks.debris_zeroed", "luks.marked"].contains(&point),
-            Snapshot => is_new || point == "freeze.frozen",
+            // The number of rounds varies. Every live copy freezes twice, and lifts and restores
+            // the limits around each freeze and around at least one round.
+            Snapshot => match point {
+                "limits.written" => nth <= 6,
+                "freeze.frozen" => nth <= 2,
+                _ => is_new,
+            },
             Grow => is_new || point == "loop.resized",
             _ => is_new,
         }
@@ -109,7 +115,7 @@ fn a_kill_at_any_point_that_encryption_or_limits_add_is_put_right_by_the_retry()
         let volume = step.prepare(&lab);
         let mut points = passed_points(&lab, || step.take(&lab, &volume).unwrap());
         step.check_and_clear(&lab, &volume);
-        points.retain(|(point, _)| step.is_worth_a_kill_at(point));
+        points.retain(|(point, nth)| step.is_worth_a_kill_at(point, *nth));
         assert!(!points.is_empty(), "{step:?}");
         for (point, nth) in points {
             println!("{step:?}, at pass {nth} of {point}");
