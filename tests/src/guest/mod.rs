@@ -192,10 +192,13 @@ impl Drop for Guest {
 
 fn power_on(machine: &Machine, dir: &TempDir) -> (Qemu, Arc<RelayConnection>) {
     let image = image::cached(machine.platform);
-    let (qemu, port) = Qemu::start(machine, &image, dir.path()).expect("starting QEMU");
+    let (mut qemu, port) = Qemu::start(machine, &image, dir.path()).expect("starting QEMU");
     match RelayConnection::new(port) {
         Ok(link) => (qemu, link),
-        Err(error) => panic!("the guest did not boot ({error}):\n{}", console(dir)),
+        Err(error) => {
+            let end = qemu.kill();
+            panic!("the guest did not boot ({error}). QEMU ended with {end}:\n{}", console(dir))
+        }
     }
 }
 

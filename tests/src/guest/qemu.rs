@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -110,9 +110,10 @@ impl Qemu {
         })
     }
 
-    pub fn kill(&mut self) {
+    /// Returns how it ended, which is by SIGKILL unless it had ended already.
+    pub fn kill(&mut self) -> ExitStatus {
         let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.child.wait().expect("waiting for QEMU")
     }
 }
 
