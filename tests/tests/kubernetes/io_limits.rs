@@ -54,7 +54,8 @@ fn a_limited_pods_reads_and_buffered_writes_stay_under_the_limit_and_its_neighbo
         (shim.registrations() > registrations).then_some(())
     });
     assert_eq!(cluster.guest.run(in_kernel), before);
-    cluster.guest.run("systemctl start blockagent");
+    // 5 s after its start, the agent lifts the limits to sync the volume, which frees waiting writes.
+    cluster.guest.run("systemctl start blockagent; sleep 10");
     assert_only_the_first_is_limited();
 
     holder.delete();
